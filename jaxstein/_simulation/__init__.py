@@ -1,0 +1,1 @@
+"""Risk by simulation and by quadrature."""

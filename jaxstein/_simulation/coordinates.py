@@ -2,7 +2,7 @@
 
 from jax import Array
 
-from jaxstein._simulation.entries import Entries
+from jaxstein._simulation.engine.entries import Entries
 from jaxstein._simulation.results import Coordinates, Mean
 from jaxstein._tracing.layout import Layout, unflatten
 

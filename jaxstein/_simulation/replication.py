@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxstein._keys import key_words
+from jaxstein._simulation.engine.summary import Controls
 from jaxstein._simulation.problems import Redraw
-from jaxstein._simulation.summary import Controls
 from jaxstein._sure.formula import Care, Formula, Inputs
 from jaxstein._sure.noise import Poisson
 from jaxstein._tracing.constants import promoting

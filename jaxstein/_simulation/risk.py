@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jaxstein._compile import is_traced
 from jaxstein._divergence.methods import Method
 from jaxstein._simulation.coordinates import decomposed
-from jaxstein._simulation.engine import simulate
-from jaxstein._simulation.entries import simulate_entries
+from jaxstein._simulation.engine.entries import simulate_entries
+from jaxstein._simulation.engine.simulate import simulate
 from jaxstein._simulation.problems import Problem, Sampler, as_problem, is_random
 from jaxstein._simulation.replication import Errors, Replication, Sampling, checked
 from jaxstein._simulation.results import Mean, Risk

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxstein._simulation import workers
-from jaxstein._simulation.engine import simulate
-from jaxstein._simulation.loops import run_chunk, run_fixed
-from jaxstein._simulation.plan import make_plan
+from jaxstein._simulation.engine import workers
+from jaxstein._simulation.engine.loops import run_chunk, run_fixed
+from jaxstein._simulation.engine.plan import make_plan
+from jaxstein._simulation.engine.simulate import simulate
 
 FLOAT32 = np.dtype("float32")
 run = functools.partial(simulate, size=5, dtype=FLOAT32, key=0)
@@ -112,7 +112,7 @@ def test_the_result_does_not_depend_on_batches_or_threads(monkeypatch):
 def test_four_devices_share_the_work_and_agree_with_one():
     script = """
 import jax, numpy as np
-from jaxstein._simulation import engine
+from jaxstein._simulation.engine import simulate as engine
 jax.config.update("jax_num_cpu_devices", 4)
 statistic = lambda _, z, key: (jax.random.uniform(key),)
 found = engine.simulate(statistic, (), size=0, dtype="float32", key=0, replications=10**5)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from scipy import integrate, stats
 
-from jaxstein._simulation.engine import simulate
+from jaxstein._simulation.engine.simulate import simulate
 
 CONTROLS = ((1, -1, 0, 0), (0, 0, 1, 0), (0, 0, 0, 1))
 

@@ -8,9 +8,9 @@ import pytest
 from scipy import stats
 
 from jaxstein._keys import key_words
-from jaxstein._simulation import normals
-from jaxstein._simulation.noise import draw
-from jaxstein._simulation.plan import make_plan
+from jaxstein._simulation.engine import normals
+from jaxstein._simulation.engine.noise import draw
+from jaxstein._simulation.engine.plan import make_plan
 
 
 def noise(replications, size, *, key=0, first=0, dtype="float32", platform="cpu", **layout):

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxstein._simulation.normals import Purpose, Words, direction, radius, random_words
-from jaxstein._simulation.plan import Plan
+from jaxstein._simulation.engine.normals import Purpose, Words, direction, radius, random_words
+from jaxstein._simulation.engine.plan import Plan
 
 _TILE = 2**13  # Pairs that stay in a core's cache from one pass to the next.
 

@@ -12,9 +12,9 @@ import jax
 import numpy as np
 
 from jaxstein._compile import compiler_options
-from jaxstein._simulation.loops import run_chunk
-from jaxstein._simulation.moments import Moments, centred, merge
-from jaxstein._simulation.plan import Plan
+from jaxstein._simulation.engine.loops import run_chunk
+from jaxstein._simulation.engine.moments import Moments, centred, merge
+from jaxstein._simulation.engine.plan import Plan
 
 _CPU_CHUNK_WORK = 2**33  # About a tenth of a second.
 _CARD_CHUNK_WORK = 2**39

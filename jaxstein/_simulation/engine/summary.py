@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxstein._simulation.moments import Moments
+from jaxstein._simulation.engine.moments import Moments
 
 Controls = tuple[tuple[float, ...], ...]
 

@@ -12,11 +12,11 @@ import numpy as np
 
 from jaxstein._compile import is_staging, is_traced
 from jaxstein._keys import key_words
-from jaxstein._simulation import workers
-from jaxstein._simulation.loops import run_fixed
-from jaxstein._simulation.moments import Moments, centred, merge
-from jaxstein._simulation.plan import Plan, Statistic, make_plan
-from jaxstein._simulation.summary import Controls, Summary, summarise
+from jaxstein._simulation.engine import workers
+from jaxstein._simulation.engine.loops import run_fixed
+from jaxstein._simulation.engine.moments import Moments, centred, merge
+from jaxstein._simulation.engine.plan import Plan, Statistic, make_plan
+from jaxstein._simulation.engine.summary import Controls, Summary, summarise
 from jaxstein._tracing.cache import Cache
 from jaxstein._tracing.walker import abstract
 

@@ -12,11 +12,11 @@ from jax import Array, lax
 
 from jaxstein._compile import is_staging, is_traced
 from jaxstein._keys import key_words
-from jaxstein._simulation import workers
-from jaxstein._simulation.engine import plan_for
-from jaxstein._simulation.loops import advance, evaluate_batch
-from jaxstein._simulation.moments import or_one, two_sum
-from jaxstein._simulation.plan import Plan
+from jaxstein._simulation.engine import workers
+from jaxstein._simulation.engine.loops import advance, evaluate_batch
+from jaxstein._simulation.engine.moments import or_one, two_sum
+from jaxstein._simulation.engine.plan import Plan
+from jaxstein._simulation.engine.simulate import plan_for
 
 _CHUNK_WORK = 2**30  # An eager run returns to Python this often, so that Ctrl-C is felt.
 

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxstein._simulation.moments import Totals, add_block, no_totals
-from jaxstein._simulation.noise import draw
-from jaxstein._simulation.normals import Words, replication_keys
-from jaxstein._simulation.plan import Plan
+from jaxstein._simulation.engine.moments import Totals, add_block, no_totals
+from jaxstein._simulation.engine.noise import draw
+from jaxstein._simulation.engine.normals import Words, replication_keys
+from jaxstein._simulation.engine.plan import Plan
 
 
 def run_chunk(plan: Plan, cross: bool, params: Any, key: Array, span: Array) -> Totals:
