@@ -1,4 +1,4 @@
-"""`jax.jit` with the XLA options that suit long elementwise passes and sums on a CPU."""
+"""`jax.jit` with XLA's options for a CPU: for long passes over data, or for a quick start."""
 
 import functools
 from collections.abc import Callable
@@ -16,6 +16,12 @@ _CPU_OPTIONS: dict[str, Any] = {
     "xla_cpu_prefer_vector_width": 512,
     # Library fusions split a loop of small operations into separate passes over memory.
     "xla_cpu_experimental_ynn_fusion_type": "",
+}
+# These compile two to eight times as fast, into code that is several times as slow.
+_HASTY_OPTIONS: dict[str, Any] = {
+    "xla_backend_optimization_level": 0,
+    "xla_cpu_parallel_codegen_split_count": 1,
+    "xla_cpu_use_fusion_emitters": False,
 }
 
 
@@ -37,12 +43,21 @@ def tuned_jit(fn: Callable[..., Any]) -> Callable[..., Any]:
     return jax.jit(rewrite(fn, apply_with_blocked_sums), compiler_options=options)
 
 
-@functools.cache
+def hasty_jit(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`jax.jit` outside any trace, for a small program that takes longer to compile than to run."""
+    on_cpu = jax.default_backend() == "cpu"
+    return jax.jit(fn, compiler_options=_supported(**_HASTY_OPTIONS) if on_cpu else None)
+
+
 def compiler_options(*skipped_passes: str) -> dict[str, Any]:
-    """The tuned options that this XLA accepts. They are not stable API, and are only for speed."""
-    options = dict(_CPU_OPTIONS)
-    if skipped_passes:
-        options["xla_disable_hlo_passes"] = ",".join(skipped_passes)
+    """The options for long elementwise passes and sums."""
+    skipped = {"xla_disable_hlo_passes": ",".join(skipped_passes)} if skipped_passes else {}
+    return _supported(**_CPU_OPTIONS, **skipped)
+
+
+@functools.cache
+def _supported(**options: Any) -> dict[str, Any]:
+    """The options that this XLA accepts. They are not stable API, and are only for speed."""
     if _accepted(options):
         return options
     return {name: value for name, value in options.items() if _accepted({name: value})}

@@ -10,12 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxstein._compile import hasty_jit, is_staging, is_traced
 from jaxstein._divergence.continuity.switches import Suspects
 from jaxstein._tracing.layout import flatten, unflatten
 
 _EVALUATIONS = 35  # For each path, roughly.
 _PATHS_PER_SWITCH = 32
 _BUDGET = 100_000_000  # Of `Program.work`, for one search.
+_WORTH_OPTIMISING = 500_000  # Of work for each step. Below it, optimising takes longer.
 _SCALES = (1.0, 3.0, 0.3, 10.0)
 
 
@@ -46,14 +48,18 @@ class Search:
         self.eps = max(float(jnp.finfo(leaf.dtype).eps) for leaf in self.leaves)
         self.dtype = jnp.result_type(*(leaf.dtype for leaf in self.leaves))
         switches = max(1, len(suspects.switches))
-        affordable = _BUDGET // (_EVALUATIONS * suspects.program.work * switches)
+        work = _EVALUATIONS * suspects.program.work * switches
+        affordable = _BUDGET // work
         self.thorough = affordable >= _PATHS_PER_SWITCH
         each = int(np.clip(affordable, 2, _PATHS_PER_SWITCH))
         self._paths = cache(lambda: _paths(each, switches, self.size))
-        self._run = jax.jit(self._findings)
+        self._traced = jax.jit(self._findings)
+        light = each * work < _WORTH_OPTIMISING * len(list(suspects.program.walk()))
+        self._eager = hasty_jit(self._findings) if light else self._traced
 
     def __call__(self, params: Sequence[Any], scales: Any) -> Findings:
-        return self._run(self._paths(), list(params), scales)
+        run = self._traced if is_staging() or is_traced(params) else self._eager
+        return run(self._paths(), list(params), scales)
 
     def _findings(self, paths: _Paths, params: Sequence[Any], scales: Array) -> Findings:
         def along(path: _Paths) -> Any:
