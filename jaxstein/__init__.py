@@ -18,8 +18,7 @@ from jaxstein._tuning.results import Trained, Tuned
 from jaxstein._tuning.searches import Descent, Grid, LinearSolve, Scan
 from jaxstein._tuning.train import train
 from jaxstein._tuning.tune import tune
-
-__version__ = "0.1.0"
+from jaxstein._version import __version__
 
 __all__ = [
     "Descent",
@@ -42,6 +41,7 @@ __all__ = [
     "SureError",
     "Trained",
     "Tuned",
+    "__version__",
     "custom_divergence",
     "divergence",
     "estimate_sigma",

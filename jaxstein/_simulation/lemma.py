@@ -12,7 +12,7 @@ from jax import Array
 
 from jaxstein._keys import key_words
 from jaxstein._simulation.engine.entries import simulate_entries
-from jaxstein._simulation.engine.simulate import checked_limit
+from jaxstein._simulation.engine.stopping import checked_limit
 from jaxstein._simulation.results import Mean
 from jaxstein._sure.formula import Care, Formula
 from jaxstein._sure.noise import Gaussian

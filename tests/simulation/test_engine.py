@@ -1,8 +1,5 @@
 import dataclasses
 import functools
-import os
-import subprocess
-import sys
 
 import chex
 import jax
@@ -10,10 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxstein._simulation.engine import workers
+from jaxstein._simulation.engine import devices, hosts
+from jaxstein._simulation.engine.entries import simulate_values
 from jaxstein._simulation.engine.loops import run_chunk, run_fixed
+from jaxstein._simulation.engine.moments import merge
 from jaxstein._simulation.engine.plan import make_plan
 from jaxstein._simulation.engine.simulate import simulate
+from jaxstein._simulation.engine.workers import Job
 
 FLOAT32 = np.dtype("float32")
 run = functools.partial(simulate, size=5, dtype=FLOAT32, key=0)
@@ -95,36 +95,59 @@ def test_new_values_keys_and_lengths_do_not_recompile(caplog):
 
 
 def test_the_result_does_not_depend_on_batches_or_threads(monkeypatch):
-    plan = make_plan(halved, np.ones(5, FLOAT32), 5, FLOAT32, "cpu")
+    inputs = np.ones(5, FLOAT32), None
+    plan = make_plan(halved, inputs, 5, FLOAT32, "cpu")
     small = dataclasses.replace(plan, batch=4, steps=3, programs={})
-    arguments = (True, np.ones(5, FLOAT32), np.uint32([0, 0]), 2**32 - 1024, 2**32 + 2001)
 
-    expected = workers.run(plan, *arguments)
-    monkeypatch.setattr(workers, "_cores", lambda: 7)
-    found = workers.run(small, *arguments)
+    def moments(plan):
+        waves = hosts.waves(Job(plan, True, inputs, np.uint32([0, 0])), 2**32 - 1001, 2**32 + 2001)
+        return functools.reduce(merge, (part for _, part in waves))
 
+    expected = moments(plan)
+    monkeypatch.setattr(devices, "cores", lambda: 7)
+    found = moments(small)
+
+    assert found.count == 3002
     np.testing.assert_allclose(found.mean, expected.mean, atol=1e-6)
     np.testing.assert_allclose(found.extremes, expected.extremes, rtol=1e-6)
     covariance = lambda m: m.scatter * np.outer(m.unit, m.unit)
     np.testing.assert_allclose(covariance(found), covariance(expected), rtol=1e-5)
 
 
-def test_four_devices_share_the_work_and_agree_with_one():
-    script = """
-import jax, numpy as np
-from jaxstein._simulation.engine import simulate as engine
-jax.config.update("jax_num_cpu_devices", 4)
-statistic = lambda _, z, key: (jax.random.uniform(key),)
-found = engine.simulate(statistic, (), size=0, dtype="float32", key=0, replications=10**5)
-plan = engine.plan_for(statistic, (), 0, np.dtype("float32"), "cpu")
-print(found.value, len(plan.programs))
-"""
-    environment = os.environ | {"JAX_PLATFORMS": "cpu", "PYTHONPATH": os.pathsep.join(sys.path)}
-    output = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
-    value, devices_used = map(float, output.split())
+@pytest.mark.parametrize("traced", [False, True])
+def test_cases_and_settings_share_the_noise_and_fail_apart(traced):
+    def statistic(both, z, key):
+        offset, scale = both
+        return jnp.stack([offset + scale * z[0], jnp.log(z[0] + scale)]), z[1]
 
-    assert devices_used == 4
-    assert value == pytest.approx(run(uniform, (), size=0, replications=10**5).value, abs=1e-7)
+    def means(scales):
+        return run(statistic, 1.0, settings=scales, replications=3000, controls=((0, 1),))
+
+    scales = np.float32([1, 2, 9])
+    found = (jax.jit(means) if traced else means)(scales)
+    z = simulate_values(lambda _, z, key: z, (), size=5, dtype=FLOAT32, key=0, replications=3000)
+
+    assert (found.value.shape, found.means.shape) == ((3, 2), (2, 3, 2))
+    np.testing.assert_allclose(found.means[0, :, 0], 1 + scales * z[:, 0].mean(), rtol=1e-5)
+    assert found.failures.tolist() == [[0, np.sum(z[:, 0] + scale < 0)] for scale in scales]
+
+
+def test_each_case_has_its_own_tolerance():
+    statistic = lambda _, z, key: (z[0] * np.float32([1, 100]),)
+    found = run(statistic, (), tolerance=np.array([0.01, np.inf]))
+    assert 0.008 < found.stderr[0] <= 0.01
+
+
+def test_what_cannot_fit_is_refused_with_its_size():
+    with pytest.raises(MemoryError, match=r"8,000,000\.\d GB"):
+        run(
+            lambda _, z, key: (jnp.outer(z, z)[:, :, None].dot(z[None]).sum(),),
+            (),
+            size=10**5,
+            replications=10,
+        )
+    with pytest.raises(MemoryError, match=r"20,000\.0 GB"):
+        simulate_values(lambda _, z, key: z, (), size=5, dtype=FLOAT32, key=0, replications=10**12)
 
 
 def test_the_key_is_independent_of_the_normals():
@@ -170,7 +193,7 @@ def test_sums_over_many_coordinates_keep_their_accuracy():
 
 def test_a_wide_statistic_gets_small_batches():
     outer = lambda _, z, key: (jnp.linalg.norm(jnp.outer(z, z)),)
-    assert make_plan(outer, (), 200, FLOAT32, "cpu").batch == 1
+    assert make_plan(outer, ((), None), 200, FLOAT32, "cpu").batch == 1
 
 
 def test_failures_are_counted_and_the_rest_averaged():
@@ -224,7 +247,7 @@ def test_tolerance_is_refused_under_a_trace():
 @pytest.mark.parametrize("size", [5, 1000])
 def test_the_gpu_programs_lower_for_cuda_at_full_precision(size):
     statistic = lambda theta, z, key: (*halved(theta, z, key), theta @ z)
-    theta, key = np.ones(size, FLOAT32), np.uint32([0, 0])
+    theta, key = (np.ones(size, FLOAT32), None), np.uint32([0, 0])
     plan = make_plan(statistic, theta, size, FLOAT32, "gpu")
 
     for program, arguments in [

@@ -16,7 +16,7 @@ from jaxstein._simulation.engine.plan import make_plan
 def noise(replications, size, *, key=0, first=0, dtype="float32", platform="cpu", **layout):
     """The engine's draws, as float64 [replications, size]."""
     with jax.enable_x64(dtype == "float64"):
-        plan = make_plan(lambda _, z, key: (z.sum(),), (), size, np.dtype(dtype), platform)
+        plan = make_plan(lambda _, z, key: (z.sum(),), ((), None), size, np.dtype(dtype), platform)
         plan = dataclasses.replace(plan, batch=replications, **layout)
         start = tuple(np.uint32(divmod(first, 2**32)))
         z = np.asarray(jax.jit(draw, static_argnums=0)(plan, key_words(key), start), np.float64)

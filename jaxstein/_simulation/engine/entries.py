@@ -1,4 +1,4 @@
-"""Monte Carlo moments of every entry of an array, on the noise that `simulate` draws."""
+"""Every entry of an array, on the noise that `simulate` draws: its moments, or its values."""
 
 import dataclasses
 import functools
@@ -12,11 +12,10 @@ from jax import Array, lax
 
 from jaxstein._compile import is_staging, is_traced
 from jaxstein._keys import key_words
-from jaxstein._simulation.engine import workers
+from jaxstein._simulation.engine import memory
 from jaxstein._simulation.engine.loops import advance, evaluate_batch
 from jaxstein._simulation.engine.moments import or_one, two_sum
-from jaxstein._simulation.engine.plan import Plan
-from jaxstein._simulation.engine.simulate import plan_for
+from jaxstein._simulation.engine.plan import Plan, plan_for
 
 _CHUNK_WORK = 2**30  # An eager run returns to Python this often, so that Ctrl-C is felt.
 
@@ -50,12 +49,11 @@ def simulate_entries(
     vector: Callable[..., Array], params: Any, *, size: int, dtype: Any, key: Any, replications: int
 ) -> Entries:
     """The moments of `vector(params, z, key)`, with the arguments of `simulate`."""
-    plan = plan_for(_Summed(vector), params, size, dtype, workers.local_devices()[0].platform)
+    plan = plan_for(_Summed(vector), params, size, dtype, replications)
     if "entries" not in plan.programs:
-        precise = jax.default_matmul_precision("highest")(vector)
         plan.programs["entries"] = (
-            jax.jit(functools.partial(_start, plan, precise)),
-            jax.jit(functools.partial(_add, plan, precise), static_argnums=0),
+            jax.jit(functools.partial(_start, plan, vector)),
+            jax.jit(functools.partial(_add, plan, vector), static_argnums=0),
         )
     start, add = plan.programs["entries"]
     words, batches = key_words(key), -(-replications // plan.batch)
@@ -69,10 +67,51 @@ def simulate_entries(
     return _central(*state[1:])
 
 
+def simulate_values(
+    vector: Callable[..., Array], params: Any, *, size: int, dtype: Any, key: Any, replications: int
+) -> Any:
+    """`vector(params, z, key)` for each replication, on a leading axis."""
+    plan, words = plan_for(_Summed(vector), params, size, dtype, replications), key_words(key)
+    if "values" not in plan.programs:
+        plan.programs["values"] = jax.jit(
+            functools.partial(_values, plan, vector), static_argnums=0
+        )
+    run, batches = plan.programs["values"], -(-replications // plan.batch)
+    traced = plan.closes_over_tracers or is_traced((params, words)) or is_staging()
+    chunk = batches if traced else min(max(_CHUNK_WORK // (plan.work * plan.batch), 1), batches)
+    rows = run.eval_shape(chunk, params, words, np.zeros(2, np.uint32))
+    needed = replications * (rows.size // rows.shape[0]) * rows.dtype.itemsize
+    memory.require(needed, f"The values of {replications:,} replications", on_host=not traced)
+    if traced:
+        return run(chunk, params, words, np.zeros(2, np.uint32))[:replications]
+    values = np.empty((replications, *rows.shape[1:]), rows.dtype)
+    for first in range(0, replications, rows.shape[0]):
+        part = run(chunk, params, words, np.array(divmod(first, 2**32), np.uint32))
+        values[first : first + len(part)] = np.asarray(part)[: replications - first]
+    return values
+
+
+def _values(plan: Plan, vector: Any, batches: int, params: Any, key: Array, first: Array) -> Array:
+    def one(start: Any, _: None) -> Any:
+        return advance(start, plan.batch), _batch(plan, vector, params, key, start)
+
+    return lax.collapse(lax.scan(one, (first[0], first[1]), length=batches)[1], 0, 2)
+
+
+def _batch(plan: Plan, vector: Any, params: Any, key: Array, first: Any) -> Array:
+    """A batch of `vector`, on a leading axis."""
+
+    @jax.default_matmul_precision("highest")
+    def precise(inputs: Any, z: Array, key: Array) -> Array:
+        return jnp.asarray(vector(inputs[0], z, key))[None]
+
+    return evaluate_batch(plan, precise, (params, None), key, first)[0]
+
+
 def _start(plan: Plan, vector: Any, params: Any, key: Array) -> tuple[Any, ...]:
     """Take an origin and a unit for each entry from the first batch."""
     first = (jnp.zeros((), np.uint32),) * 2
-    values = lax.stop_gradient(evaluate_batch(plan, vector, params, key, first))
+    values = lax.stop_gradient(_batch(plan, vector, params, key, first))
     kept = jnp.all(jnp.isfinite(values), 1, keepdims=True)
     values = jnp.where(kept, values, 0)
     sums = jnp.zeros((5, values.shape[1]), values.dtype)
@@ -85,7 +124,7 @@ def _add(
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def add(_: Array, state: Any) -> Any:
         first, origin, unit, sums, carries = state
-        values = evaluate_batch(plan, vector, params, key, first)
+        values = _batch(plan, vector, params, key, first)
         high, low = advance(first, lax.iota(np.uint32, plan.batch))
         wanted = (high < end[0]) | ((high == end[0]) & (low < end[1]))
         kept = (wanted & jnp.all(jnp.isfinite(values), 1))[:, None]

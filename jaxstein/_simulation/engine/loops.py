@@ -18,7 +18,7 @@ from jaxstein._simulation.engine.plan import Plan
 def run_chunk(plan: Plan, cross: bool, params: Any, key: Array, span: Array) -> Totals:
     """Totals over `span`: the two words of the first replication's number, then how many.
 
-    The first must be a multiple of the batch size. The length is data, so one program serves all.
+    It must not cross a multiple of 2³². The length is data, so one program serves all.
     """
     plan = dataclasses.replace(plan, statistic=plan.flattened)
     block, count = plan.batch * plan.steps, span[2].astype(np.int32)
@@ -30,7 +30,7 @@ def run_chunk(plan: Plan, cross: bool, params: Any, key: Array, span: Array) -> 
         first = advance((span[0], span[1]), index * block)
         return add_block(totals, _fill_block(plan, params, key, first, steps), first[1], live)
 
-    empty = no_totals(plan.columns, plan.dtype, cross=cross)
+    empty = no_totals(plan.cases, plan.columns, plan.dtype, cross=cross)
     return lax.fori_loop(np.int32(0), -(-count // block), add, empty)
 
 
@@ -52,7 +52,7 @@ def run_fixed(plan: Plan, cross: bool, replications: int, params: Any, key: Arra
         return advance(first, block), add_block(totals, values, first[1], live)
 
     zero = jnp.zeros((), np.uint32)
-    empty = no_totals(plan.columns, plan.dtype, cross=cross)
+    empty = no_totals(plan.cases, plan.columns, plan.dtype, cross=cross)
     return lax.fori_loop(0, blocks, add, ((zero, zero), empty))[1]
 
 
@@ -62,12 +62,17 @@ def advance(number: Words, by: Any) -> Words:
     return high + (moved < low), moved
 
 
-def evaluate_batch(plan: Plan, statistic: Any, params: Any, key: Array, first: Words) -> Any:
-    """`statistic` for each replication of the batch that starts at `first`, on a leading axis."""
+def evaluate_batch(plan: Plan, statistic: Any, inputs: Any, key: Array, first: Words) -> Any:
+    """`statistic` for the batch that starts at `first`, each column as [cases, batch]."""
+    (params, settings), z = inputs, draw(plan, key, first)
     keys = replication_keys(key, first[0], first[1] + lax.iota(np.uint32, plan.batch))
-    return jax.vmap(statistic, (None, int(plan.batch_last), 0))(
-        params, draw(plan, key, first), keys
-    )
+
+    def evaluate(setting: Any) -> Any:
+        return jax.vmap(statistic, (None, int(plan.batch_last), 0), 1)((params, setting), z, keys)
+
+    if settings is None:
+        return evaluate(None)
+    return tuple(column.reshape(-1, plan.batch) for column in lax.map(evaluate, settings))
 
 
 def _fill_block(plan: Plan, params: Any, key: Array, first: Words, steps: Any) -> list[Array]:
@@ -77,11 +82,13 @@ def _fill_block(plan: Plan, params: Any, key: Array, first: Words, steps: Any) -
 
     def fill(step: Array, block: list[Array]) -> list[Array]:
         return [
-            lax.dynamic_update_index_in_dim(rows, column.astype(plan.dtype), step, 0)
+            lax.dynamic_update_index_in_dim(rows, column, step, 1)
             for rows, column in zip(block, evaluate(step), strict=True)
         ]
 
     if isinstance(steps, int):
-        return [rows.astype(plan.dtype).ravel() for rows in lax.map(evaluate, jnp.arange(steps))]
-    empty = [jnp.zeros((plan.steps, plan.batch), plan.dtype)] * plan.columns
-    return [rows.ravel() for rows in lax.fori_loop(np.int32(0), steps, fill, empty)]
+        block = [rows.swapaxes(0, 1) for rows in lax.map(evaluate, jnp.arange(steps))]
+    else:
+        empty = [jnp.zeros((plan.cases, plan.steps, plan.batch), plan.dtype)] * plan.columns
+        block = lax.fori_loop(np.int32(0), steps, fill, empty)
+    return [rows.reshape(plan.cases, -1) for rows in block]

@@ -1,7 +1,11 @@
-"""Running moments of the columns, in constant memory and without drift in float32."""
+"""Running moments of the columns, in constant memory and without drift in float32.
+
+Every array here has a leading axis of cases, which do not affect one another.
+"""
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -35,17 +39,19 @@ class Moments(NamedTuple):
     extremes: Any
 
 
-def no_totals(columns: int, dtype: Any, *, cross: bool) -> Totals:
+def no_totals(cases: int, columns: int, dtype: Any, *, cross: bool) -> Totals:
     """The totals of nothing. With `cross`, they keep the products of different columns too."""
-    zeros = np.zeros(columns, dtype)
-    sums = np.zeros(2 + columns + columns ** (1 + cross), dtype)
-    return Totals(
-        *map(jnp.asarray, (zeros, zeros, sums, sums, np.full((2, LANES), -np.inf, dtype)))
-    )
+    zeros = jnp.zeros((cases, columns), dtype)
+    sums = jnp.zeros((cases, 2 + columns + columns ** (1 + cross)), dtype)
+    return Totals(zeros, zeros, sums, sums, jnp.full((cases, 2, LANES), -np.inf, dtype))
 
 
 def add_block(totals: Totals, values: list[Array], first: Array, live: Array) -> Totals:
     """Add the first `live` entries of each column, which start at replication `first`."""
+    return jax.vmap(_add_to_case, (0, 0, None, None))(totals, values, first, live)
+
+
+def _add_to_case(totals: Totals, values: list[Array], first: Array, live: Array) -> Totals:
     wanted = lax.iota(np.int32, values[0].size) < live
     block = jnp.stack(values)
     kept = wanted
@@ -86,26 +92,30 @@ def _lane_extremes(column: Array, kept: Array, first: Array) -> Array:
 
 def centred(totals: Totals, xp: Any) -> Moments:
     """The moments that `totals` hold; `xp` is `numpy` or `jax.numpy`."""
-    columns, unit = totals.origin.size, or_one(totals.unit)
+    columns, unit = totals.origin.shape[1], or_one(totals.unit)
     sums = totals.sums + totals.carries
-    count, failures, products = sums[0], sums[1], sums[2 + columns :]
-    shift = sums[2 : 2 + columns] / xp.maximum(count, 1)
-    if products.size == columns:
-        scatter = xp.diag(products - count * shift**2)
+    count, failures, products = sums[:, 0], sums[:, 1], sums[:, 2 + columns :]
+    shift = sums[:, 2 : 2 + columns] / xp.maximum(count, 1)[:, None]
+    excess = count[:, None, None] * _outer(shift)
+    if products.shape[1] == columns:
+        scatter = (products[:, None] - excess) * xp.eye(columns, dtype=sums.dtype)[None]
     else:
-        scatter = products.reshape(columns, columns) - count * xp.outer(shift, shift)
+        scatter = products.reshape(-1, columns, columns) - excess
     return Moments(count, failures, totals.origin + unit * shift, unit, scatter, totals.extremes)
 
 
 def merge(a: Moments, b: Moments) -> Moments:
     """The moments of two runs taken together, on the host."""
     count = a.count + b.count
-    share = b.count / max(count, 1)
-    unit = np.maximum(a.unit, b.unit)
-    gap = (b.mean - a.mean) / unit
-    scatter = a.count * share * np.outer(gap, gap)
+    share = b.count / np.maximum(count, 1)
+    unit = or_one(np.maximum(a.unit * (a.count > 0)[:, None], b.unit * (b.count > 0)[:, None]))
+    scatter = (a.count * share)[:, None, None] * _outer((b.mean - a.mean) / unit)
     for part in (a, b):
-        scatter += part.scatter * np.outer(part.unit / unit, part.unit / unit)
-    mean = a.mean + share * (b.mean - a.mean)
+        scatter += part.scatter * _outer(part.unit / unit)
+    mean = a.mean + share[:, None] * (b.mean - a.mean)
     extremes = np.maximum(a.extremes, b.extremes)
     return Moments(count, a.failures + b.failures, mean, unit, scatter, extremes)
+
+
+def _outer(rows: Any) -> Any:
+    return rows[:, :, None] * rows[:, None, :]

@@ -1,105 +1,144 @@
-"""Eager runs: chunks of replications shared among every core and every local device."""
+"""One host's part of an eager run: chunks of replications, on every core and local device."""
 
 import collections
+import dataclasses
 import functools
+import hashlib
 import itertools
-import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxstein._compile import compiler_options
-from jaxstein._simulation.engine.loops import run_chunk
-from jaxstein._simulation.engine.moments import Moments, centred, merge
+from jaxstein._simulation.engine import devices, memory
+from jaxstein._simulation.engine.loops import evaluate_batch, run_chunk
+from jaxstein._simulation.engine.moments import Moments, Totals, centred, merge
 from jaxstein._simulation.engine.plan import Plan
+from jaxstein._tracing.snapshot import digest
 
 _CPU_CHUNK_WORK = 2**33  # About a tenth of a second.
-_CARD_CHUNK_WORK = 2**39
+_CARD_CHUNK_WORK = 2**40
 _LARGEST_CHUNK = 2**30
 _VALUES_IN_FLIGHT = 2**27
 # The plan has already split the long sums, and the threads here already occupy the cores.
 _SKIPPED_PASSES = ("tree_reduction_rewriter", "cpu-parallel-task-assigner")
 
 
-def local_devices() -> list[Any]:
-    """JAX's default device if the user has chosen one, and otherwise all of its kind."""
-    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
-    if chosen is None or isinstance(chosen, str):
-        return jax.local_devices(backend=chosen)
-    return [chosen]
+class Job:
+    """A plan with its inputs, on this host's devices.
 
+    One launch runs a chunk on each device, by `shard_map`. A CPU has more cores than devices, so
+    several threads launch at once.
+    """
 
-def describe(plan: Plan, devices: list[Any]) -> str:
-    if plan.on_cpu:
-        return f"cpu ({_cores()} core{'s' * (_cores() > 1)})"
-    return f"{len(devices)} × " * (len(devices) > 1) + devices[0].device_kind
+    def __init__(self, plan: Plan, cross: bool, params: Any, key: Any) -> None:
+        self.plan, self.cross, self.params, self.key = plan, cross, params, key
+        self.devices = tuple(devices.local_devices())
+        busy = min(devices.cores(), _VALUES_IN_FLIGHT // plan.width) if plan.on_cpu else 1
+        self.launches = max(1, -(-busy // len(self.devices)))
 
+    @property
+    def capacity(self) -> int:
+        """The replications that keep this host busy for a moment, short enough to interrupt."""
+        plan = self.plan
+        work = _CPU_CHUNK_WORK if plan.on_cpu else _CARD_CHUNK_WORK
+        chunk = self._whole(min(max(work // plan.work, 1), _LARGEST_CHUNK))
+        return chunk * self.launches * len(self.devices)
 
-def run(plan: Plan, cross: bool, params: Any, key: Any, start: int, stop: int) -> Moments:
-    """Moments of the replications from `start`, a multiple of the batch size, up to `stop`."""
-    devices = local_devices()
-    threads = _threads(plan, len(devices))
-    chunk = _chunk_size(plan, stop - start, threads)
-    starts = range(start, stop, chunk)
-    runners = [_runner(plan, cross, params, key, device) for device in devices[: len(starts)]]
-    jobs = (
-        functools.partial(runner, first, min(chunk, stop - first))
-        for runner, first in zip(itertools.cycle(runners), starts)
-    )
-    return functools.reduce(merge, _in_order(jobs, threads))
+    @functools.cached_property
+    def identity(self) -> bytes:
+        """Equal for the same computation on the same inputs, with the same software."""
+        plan, zero = dataclasses.replace(self.plan, batch=1), np.uint32(0)
+        batch = jax.jit(lambda *given: evaluate_batch(plan, plan.statistic, *given, (zero, zero)))
+        text = batch.lower(self.params, self.key).as_text()
+        contents = [digest(leaf) for leaf in jax.tree.leaves((self.params, self.key))]
+        return hashlib.sha256(repr((text, self.cross, contents)).encode()).digest()
 
+    def run(self, spans: Iterable[range]) -> Iterator[Moments]:
+        """The moments of each span, in order. The caller only waits, so it feels Ctrl-C at once."""
+        program, threads = self._compiled
+        launch = functools.partial(self._launch, program, self._inputs, _is_x64())
+        pool = ThreadPoolExecutor(threads, thread_name_prefix="jaxstein")
+        pending: collections.deque[list[Future[list[Moments]]]] = collections.deque()
 
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        def oldest() -> Moments:
+            parts = (future.result() for future in pending.popleft())
+            return functools.reduce(merge, itertools.chain.from_iterable(parts))
 
+        try:
+            for span in spans:
+                pending.append([pool.submit(launch, chunks) for chunks in self._divided(span)])
+                if len(pending) > 2:
+                    yield oldest()
+            while pending:
+                yield oldest()
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
 
-def _threads(plan: Plan, devices: int) -> int:
-    if plan.on_cpu:
-        return max(1, min(max(_cores(), devices), _VALUES_IN_FLIGHT // plan.width))
-    return 2 * devices  # One chunk waits in each card's queue while another runs.
+    def _whole(self, replications: int) -> int:
+        unit = self.plan.batch if self.plan.on_cpu else self.plan.batch * self.plan.steps
+        return unit * -(-replications // unit)
 
+    def _divided(self, span: range) -> Iterator[np.ndarray]:
+        """For each launch and device: the two words of a first replication, and a count."""
+        count = len(self.devices)
+        length = self._whole(-(-len(span) // (self.launches * count)))
+        for index in range(self.launches):
+            chunks = [span[(index * count + j) * length :][:length] for j in range(count)]
+            if chunks[0] or not index:
+                yield np.array([[*divmod(c.start, 2**32), len(c)] for c in chunks], np.uint32)
 
-def _chunk_size(plan: Plan, replications: int, threads: int) -> int:
-    """Whole batches, in chunks short enough to interrupt and equal enough to finish together."""
-    work = _CPU_CHUNK_WORK if plan.on_cpu else _CARD_CHUNK_WORK
-    longest = min(max(work // plan.work, 1), _LARGEST_CHUNK)
-    chunks = threads * -(-replications // (threads * longest))
-    unit = plan.batch if plan.on_cpu else plan.batch * plan.steps
-    return unit * -(-replications // (chunks * unit))
+    @functools.cached_property
+    def _inputs(self) -> Any:
+        return jax.device_put((self.params, self.key), _replicated(self.devices))
 
+    @property
+    def _compiled(self) -> tuple[Any, int]:
+        """The program, and how many launches fit in memory. Threads inherit no JAX settings."""
+        plan, name = self.plan, (self.cross, self.devices)
+        if name not in plan.programs:
+            program = jax.jit(sharded_chunks(plan, self.cross, _replicated(self.devices).mesh))
+            lowered = program.lower(*self._inputs, np.zeros((len(self.devices), 3), np.uint32))
+            options = compiler_options(*_SKIPPED_PASSES) if plan.on_cpu else None
+            program = lowered.compile(options)
+            sizes = program.memory_analysis()
+            copies = len(self.devices) if plan.on_cpu else 1
+            each = copies * (sizes.temp_size_in_bytes + sizes.output_size_in_bytes)
+            memory.require(each + sizes.argument_size_in_bytes, "One batch of this simulation")
+            plan.programs[name] = program, max(1, min(memory.available() / 2 // each, 2**10))
+        program, fitting = plan.programs[name]
+        # On a card, one launch waits in the queue while another runs.
+        return program, int(min(fitting, self.launches if plan.on_cpu else 2))
 
-def _runner(
-    plan: Plan, cross: bool, params: Any, key: Any, device: Any
-) -> Callable[[int, int], Moments]:
-    """Compile in the caller's thread, whose JAX settings the workers do not inherit."""
-    inputs = jax.device_put((params, key), device)
-    if (cross, device) not in plan.programs:
-        options = compiler_options(*_SKIPPED_PASSES) if plan.on_cpu else None
-        chunk = jax.jit(functools.partial(run_chunk, plan, cross))
-        plan.programs[cross, device] = chunk.lower(*inputs, np.zeros(3, np.uint32)).compile(options)
-    program, x64 = plan.programs[cross, device], jax.config.jax_enable_x64  # type: ignore[attr-defined]
-
-    def run_span(first: int, count: int) -> Moments:
+    @staticmethod
+    def _launch(program: Any, inputs: Any, x64: bool, chunks: np.ndarray) -> list[Moments]:
         with jax.enable_x64(x64):
-            totals = program(*inputs, np.array([*divmod(first, 2**32), count], np.uint32))
-        return centred(jax.tree.map(lambda a: np.asarray(a, np.float64), totals), np)
+            totals = jax.device_get(program(*inputs, chunks))
+        *sums, extremes = totals
+        parts = zip(*(array.astype(np.float64) for array in sums), extremes, strict=True)
+        return [centred(Totals(*part), np) for part in parts]
 
-    return run_span
+
+def sharded_chunks(plan: Plan, cross: bool, mesh: Any) -> Any:
+    """`run_chunk` on each device of `mesh`, for its own row of an array of chunks."""
+
+    def own_chunk(params: Any, key: jax.Array, chunks: jax.Array) -> Totals:
+        return jax.tree.map(lambda a: a[None], run_chunk(plan, cross, params, key, chunks[0]))
+
+    whole, rows = PartitionSpec(), PartitionSpec(*mesh.axis_names)
+    return jax.shard_map(
+        own_chunk, mesh=mesh, in_specs=(whole, whole, rows), out_specs=rows, check_vma=False
+    )
 
 
-def _in_order(jobs: Iterator[Callable[[], Moments]], threads: int) -> Iterator[Moments]:
-    """The jobs' results in a fixed order. The caller only waits, so it feels Ctrl-C at once."""
-    pool = ThreadPoolExecutor(threads, thread_name_prefix="jaxstein")
-    pending: collections.deque[Future[Moments]] = collections.deque()
-    try:
-        for job in jobs:
-            pending.append(pool.submit(job))
-            if len(pending) > 4 * threads:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+@functools.cache
+def _replicated(local: tuple[Any, ...]) -> NamedSharding:
+    return NamedSharding(Mesh(local, "devices"), PartitionSpec())
+
+
+def _is_x64() -> bool:
+    return jax.config.jax_enable_x64  # type: ignore[attr-defined]

@@ -1,0 +1,130 @@
+"""What watches over a long call: its progress bar and its checkpoint."""
+
+import functools
+import os
+import time
+from pathlib import Path
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from jaxstein._progress import progress_bar
+from jaxstein._simulation.engine import devices, hosts
+from jaxstein._simulation.engine.checkpoint import Stage, State, load, save
+from jaxstein._simulation.engine.moments import merge
+from jaxstein._simulation.engine.workers import Job
+from jaxstein._version import __version__
+
+_QUIET_SECONDS = 1.0
+_WORK_PER_SAVE = 20  # A run spends at most this fraction of its time, inverted, on saving.
+
+
+class Monitor:
+    """A context round the `stages` calls of `simulate` that one public call makes, in order.
+
+    `progress=None` shows a bar on a terminal or in a notebook, once a run proves long.
+    """
+
+    def __init__(
+        self, checkpoint: Any = None, progress: bool | None = None, stages: int = 1
+    ) -> None:
+        self.checkpoint = None if checkpoint is None else Path(checkpoint).expanduser().resolve()
+        self._progress, self._count, self._index = progress, stages, -1
+        self._stages: list[Stage] = []
+        self._bar: Any = None
+        self._unsaved = False
+        self._show_at = self._save_at = time.monotonic() + _QUIET_SECONDS
+
+    def __enter__(self) -> Self:
+        if path := self.checkpoint:
+            if path.is_dir() or not os.access(path.parent, os.W_OK):
+                raise ValueError(f"checkpoint must be a file in a writable folder, got {path}.")
+            self._stages = load(path)
+            if len(self._stages) > self._count:
+                raise self._foreign()
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        self._save()
+        if self._bar is not None:
+            self._bar.close()
+
+    def begin(self, job: Job, limit: int | None, tolerance: Any) -> State | None:
+        """Start the next stage, and return its stored state if it has one."""
+        self._index += 1
+        if not self.checkpoint:
+            return None
+        self._marks: dict[str, Any] = {
+            "software": f"jaxstein {__version__}, jax {jax.__version__}, {job.devices[0].platform}",
+            "identity": job.identity.hex(),
+            "goal": repr((limit, np.asarray(tolerance).tolist())),
+        }
+        if self._index == len(self._stages):
+            return None
+        stored = self._stages[self._index]
+        if not self._is_the_same(job, stored):
+            raise self._foreign()
+        done, target, moments = stored.state
+        if limit and done > limit:
+            raise ValueError(
+                f"{self.checkpoint} already holds {done:,} replications, more than the {limit:,} "
+                "asked for. Ask for at least that many, or choose another path."
+            )
+        return State(done, target if stored.goal == self._marks["goal"] else done, moments)
+
+    def update(self, state: State) -> None:
+        """Note that another wave of the current stage is in."""
+        now = time.monotonic()
+        if self._progress or (self._progress is None and now > self._show_at):
+            self._show(state)
+        if self.checkpoint:
+            if self._index == len(self._stages):
+                pilot = {"pilot": state.done, "pilot_means": state.moments.mean.tolist()}
+                self._stages.append(Stage(**self._marks, **pilot, state=state))
+            stage = self._stages[self._index]
+            self._stages[self._index] = stage._replace(**self._marks, state=state)
+            self._unsaved = True
+            if now > self._save_at:
+                self._save()
+                self._save_at = now + max(_QUIET_SECONDS, _WORK_PER_SAVE * (time.monotonic() - now))
+
+    def _show(self, state: State) -> None:
+        if self._bar is None:
+            shown = self._progress if _leads() else False
+            self._bar = progress_bar(
+                shown, unit=" replications", unit_scale=True, initial=state.done
+            )
+        if state.done < self._bar.n:
+            self._bar.reset()
+        if self._count > 1:
+            self._bar.set_description_str(f"Part {self._index + 1} of {self._count}", refresh=False)
+        self._bar.total = state.target
+        self._bar.update(state.done - self._bar.n)
+
+    def _save(self) -> None:
+        if self.checkpoint and self._unsaved and _leads():
+            save(self.checkpoint, self._stages)
+        self._unsaved = False
+
+    def _is_the_same(self, job: Job, stored: Stage) -> bool:
+        if stored.software == self._marks["software"]:
+            return stored.identity == self._marks["identity"]
+        # Other software writes other programs, so compare what they compute.
+        again = functools.reduce(merge, (part for _, part in hosts.waves(job, 0, stored.pilot)))
+        if np.shape(stored.pilot_means) != again.mean.shape:
+            return False
+        spread = np.sqrt(np.maximum(np.diagonal(again.scatter, 0, 1, 2), 0)) / stored.pilot
+        allowed = again.unit * (spread / 20 + 64 * np.finfo(job.plan.dtype).eps)
+        return bool(np.all(np.abs(again.mean - stored.pilot_means) <= allowed))
+
+    def _foreign(self) -> ValueError:
+        return ValueError(
+            f"{self.checkpoint} belongs to another experiment: the shrinker, theta, noise, key, "
+            "precision or an option differs. Choose another path, or delete the file to start anew."
+        )
+
+
+def _leads() -> bool:
+    """Whether this process is the one that draws the bar and writes the file."""
+    return devices.host_count() == 1 or jax.process_index() == 0
