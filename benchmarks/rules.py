@@ -80,7 +80,9 @@ def diffusion(x, t):
     return lax.scan(step, x, length=3)[0]
 
 
+COORDINATEWISE = logistic_gate, elastic_net, minimax_concave, keep_or_halve
 RULES = (
-    *(logistic_gate, elastic_net, minimax_concave, keep_or_halve, limited_translation, group_lasso),
-    *(neighbourhood, towards_a_line, winsorised, huber_centre, sparse_share, diffusion),
+    *COORDINATEWISE,
+    *(limited_translation, group_lasso, neighbourhood, towards_a_line),
+    *(winsorised, huber_centre, sparse_share, diffusion),
 )

@@ -8,7 +8,8 @@ from jaxstein._simulation.problems import Problem
 from jaxstein._simulation.quadrature.api import ExactRisk, exact_risk
 from jaxstein._simulation.results import Risk
 from jaxstein._simulation.risk import risk
-from jaxstein._sure.api import divergence, sure, sure_each
+from jaxstein._sure.api import divergence, sure
+from jaxstein._sure.each import sure_each
 from jaxstein._sure.error import SureError, sure_error
 from jaxstein._sure.explain import Explanation, explain
 from jaxstein._sure.noise import Gaussian, Poisson

@@ -35,12 +35,22 @@ def is_staging() -> bool:
     return get_opaque_trace_state() != _untraced() and is_traced(_identity(np.False_))
 
 
+def under_trace(tree: Any) -> bool:
+    """Whether a call on `tree` would be traced, so that its results cannot be read."""
+    return is_staging() or is_traced(tree)
+
+
 def tuned_jit(fn: Callable[..., Any]) -> Callable[..., Any]:
     """`jax.jit` for values alone and outside any trace, where it can take compiler options."""
     if jax.default_backend() != "cpu":
         return jax.jit(fn)
     options = compiler_options("tree_reduction_rewriter")
     return jax.jit(rewrite(fn, apply_with_blocked_sums), compiler_options=options)
+
+
+def plainly_tuned_jit(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Like `tuned_jit`, but with `fn`'s sums as they are written."""
+    return jax.jit(fn, compiler_options=compiler_options())
 
 
 def hasty_jit(fn: Callable[..., Any]) -> Callable[..., Any]:

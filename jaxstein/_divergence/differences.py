@@ -31,9 +31,12 @@ MISSED = Stencil(
 
 
 def differenced(
-    stencil: Stencil, program: Program, x: Sequence[Array], params: Sequence[Any], h: Sequence[Any]
+    stencil: Stencil, program: Program, x: Sequence[Array], params: Sequence[Any], h: Sequence[Any], fused: bool
 ) -> Response:
-    """The response to a probe, with a step of `h` for each coordinate."""
+    """The response to a probe, with a step of `h` for each coordinate.
+
+    If `fused`, the program is repeated for each node, so that XLA can take all in one pass.
+    """
 
     def response(*probe: Array) -> list[Array]:
         moves = [step * v for step, v in zip(h, probe, strict=True)]
@@ -53,7 +56,7 @@ def differenced(
 
         rows = [stencil.nodes, stencil.values, stencil.slopes or [0] * len(stencil.nodes)]
         table = jnp.array(rows, jnp.result_type(*x)).T
-        sums, _ = lax.scan(add, [jnp.zeros_like(leaf) for leaf in x], table)
+        sums, _ = lax.scan(add, [jnp.zeros_like(leaf) for leaf in x], table, unroll=fused)
         return [part / step for part, step in zip(sums, h, strict=True)]
 
     return response

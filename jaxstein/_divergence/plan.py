@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxstein._divergence import differences
-from jaxstein._divergence.continuity.survey import Flaw
+from jaxstein._divergence.continuity.verdicts import Flaw
 from jaxstein._divergence.dense import by_columns
 from jaxstein._divergence.methods import Hutchinson, Jacfwd, Method, Smoothed, Structured
 from jaxstein._divergence.probes import by_probes
@@ -21,12 +21,18 @@ from jaxstein._tracing.program import Program
 
 _COLOURS = 16
 _KINK_STEP = 0.4
+_MOST_FUSED = 50  # Steps of a program that is compiled once for each node of a stencil.
 
 
 class Diagonal(NamedTuple):
     values: list[Array]  # Of the function.
     entries: list[Array]  # They broadcast against the values.
     stderr: Any  # Of the weighted sum of the entries.
+
+    def in_full(self) -> "Diagonal":
+        """The same, with an entry for each value."""
+        pairs = zip(self.entries, self.values, strict=True)
+        return self._replace(entries=[jnp.broadcast_to(a, jnp.shape(b)) for a, b in pairs])
 
 
 class Probing(NamedTuple):
@@ -87,8 +93,7 @@ class Plan:
 
         if probing.flawed is True:
             return smoothed()
-        full = [jnp.broadcast_to(a, leaf.shape) for a, leaf in zip(found.entries, x, strict=True)]
-        return lax.cond(probing.flawed, smoothed, lambda: found._replace(entries=full))
+        return lax.cond(probing.flawed, smoothed, found.in_full)
 
     def _derivative(self, x: Sequence[Array], params: Sequence[Any], probing: Probing) -> Diagonal:
         zero = jnp.zeros((), jnp.result_type(*x))
@@ -116,7 +121,8 @@ class Plan:
             (step * unit * jnp.ones((), a.dtype)).astype(a.dtype)
             for unit, a in zip(probing.units, x, strict=True)
         ]
-        response = differences.differenced(stencil, self.program, x, params, h)
+        fused = self.coordinatewise and len(self.program.steps) <= _MOST_FUSED
+        response = differences.differenced(stencil, self.program, x, params, h, fused)
         if self.coordinatewise:  # Signs would change nothing.
             return list(response(*map(jnp.ones_like, x))), jnp.zeros((), jnp.result_type(*x))
         return by_probes(response, x, probing.weights, colours, ~probing.key, bool(self.base))

@@ -1,25 +1,19 @@
-"""`divergence`, `sure` and `sure_each`."""
+"""`divergence` and `sure`."""
 
 import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-import numpy as np
-
-from jaxstein._compile import is_staging, is_traced
 from jaxstein._divergence.methods import Method
-from jaxstein._sure.evaluate import compiled, evaluate, robust
-from jaxstein._sure.formula import Formula, Inputs
+from jaxstein._keywords import checks_keywords
+from jaxstein._sure.evaluate import evaluate
 from jaxstein._sure.noise import Gaussian, Poisson, noise_model
 from jaxstein._sure.request import prepare
 from jaxstein._sure.results import Divergence, Sure
 from jaxstein._tracing.layout import Layout, as_arrays
 
-_WORK_PER_BATCH = 2**23
 
-
+@checks_keywords()
 def divergence(
     f: Callable[..., Any],
     x: Any,
@@ -43,6 +37,7 @@ def divergence(
     return Divergence(*(getattr(found, field.name) for field in dataclasses.fields(Divergence)))
 
 
+@checks_keywords()
 def sure(
     f: Callable[..., Any],
     x: Any,
@@ -94,62 +89,3 @@ def sure(
         per_coordinate=per_coordinate,
     )
     return evaluate(formula, x, inputs)
-
-
-def sure_each(
-    f: Callable[..., Any],
-    stack: Any,
-    *args: Any,
-    sigma: Any = None,
-    noise: Gaussian | Poisson | None = None,
-    **options: Any,
-) -> Sure:
-    """`sure` for each data set along the first axis of `stack`, a few at a time.
-
-    Memory does not grow with their number, so `stack` may be a `numpy.memmap`. The result's fields
-    gain a first axis, but for `estimate`, which is None. `options` are those of `sure`, and like
-    `sigma` they describe one data set.
-
-    >>> sure_each(lambda x: 0 * x, [[1, 2], [3, 4]], sigma=1).value.tolist()
-    [3.0, 23.0]
-    """
-    if not all(hasattr(leaf, "shape") for leaf in jax.tree.leaves(stack)) or type(stack) is list:
-        stack = as_arrays(
-            stack if isinstance(stack, dict | tuple) else np.asarray(stack), "The data"
-        )
-    lengths = {leaf.shape[0] if leaf.shape else 0 for leaf in jax.tree.leaves(stack)}
-    if len(lengths) != 1 or 0 in lengths:
-        raise ValueError("Every array in the stack needs the same, non-empty first axis.")
-    (count,) = lengths
-
-    def rows(index: Any) -> Any:
-        return as_arrays(jax.tree.map(lambda leaf: leaf[index], stack), "The data")
-
-    formula, inputs = prepare(f, Layout.of(rows(0)), args, noise_model(sigma, noise), **options)
-    batch = int(np.clip(_WORK_PER_BATCH // formula.shrinker.mean.work, 1, count))
-    if is_traced((stack, inputs)) or is_staging():
-        whole = jnp.arange(count), rows(slice(None))
-        return jax.lax.map(
-            lambda row: _one(formula, row[0], row[1], inputs), whole, batch_size=batch
-        )
-    parts = []
-    for start in range(0, count, batch):
-        indices = np.arange(start, start + batch).clip(max=count - 1)
-        part = jax.device_get(compiled(formula, _batch)(indices, rows(indices), inputs))
-        for index in indices[~np.isfinite(part.value)][:1]:
-            try:
-                evaluate(formula, rows(index), inputs)
-            except ValueError as error:
-                raise ValueError(f"In data set {index}: {error}") from None
-        parts.append(part)
-    return jax.tree.map(lambda *pieces: np.concatenate(pieces)[:count], *parts)
-
-
-def _one(formula: Formula, index: Any, x: Any, inputs: Inputs) -> Sure:
-    if inputs.key is not None:
-        inputs = inputs._replace(key=jax.random.fold_in(inputs.key, index))
-    return dataclasses.replace(robust(formula, x, inputs), estimate=None)
-
-
-def _batch(formula: Formula, indices: Any, rows: Any, inputs: Inputs) -> Sure:
-    return jax.vmap(lambda index, x: _one(formula, index, x, inputs))(indices, rows)

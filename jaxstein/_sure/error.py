@@ -10,6 +10,8 @@ from jax import Array
 
 from jaxstein._divergence import degenerate
 from jaxstein._divergence.methods import Method
+from jaxstein._keywords import checks_keywords
+from jaxstein._sure.api import sure
 from jaxstein._sure.evaluate import compiled, evaluate
 from jaxstein._sure.formula import Care, Inputs, arrays
 from jaxstein._sure.gaussian import GaussianFormula
@@ -37,6 +39,7 @@ class SureError(Scalar):
         return f"SureError({show(self.value)})"
 
 
+@checks_keywords(sure)
 def sure_error(
     f: Callable[..., Any],
     x: Any,
@@ -75,60 +78,65 @@ def sure_error(
         )
     formula, inputs = requests[0]
     other = requests[1].formula.shrinker if versus is not None else None
-    if ("error", other) not in formula.compiled:
-        formula.compiled["error", other] = _SecondOrder(other)
-    run = compiled(formula, formula.compiled["error", other])
+    run = compiled(formula, _SecondOrder(other))
     return run(x, inputs._replace(flawed=None), requests[-1].inputs.params, values)
 
 
-@dataclasses.dataclass(eq=False)
+@dataclasses.dataclass(frozen=True)
 class _SecondOrder:
-    """With K = ΣQ and g = f − other: 4gᵀQΣQg + 4tr((K·Dg)²). With no other, g = f − x, and the
-    trace is that of 4(KJ)² − 2K²."""
+    """With K = ΣQ and g = f − other: 4gᵀQΣQg + 4tr((K·Dg)²).
+
+    With no other, g = f − x, and the trace is that of 4(KJ)² − 2K².
+    """
 
     other: Shrinker | None
 
     def __call__(
         self, formula: GaussianFormula, x: Any, inputs: Inputs, params: list[Any], checks: list[Any]
     ) -> SureError:
-        x = formula.shrinker.layout.split(x)
+        x, pair = formula.shrinker.layout.split(x), _Pair(formula, self.other)
         units = formula.units(x, inputs)
         unit = jnp.max(jnp.array([jnp.max(each) for each in units]))
-        self.formula = formula
 
         def at(x: list[Array]) -> Array:
-            gap = self._gap(x, inputs, params)
+            gap = pair.gap(x, inputs, params)
             gap = [g - (0 if self.other else a) for g, a in zip(gap, x, strict=True)]
             weighed = formula.weigh([g / unit for g in gap], inputs)
-            first = [
-                a * b for a, b in zip(weighed, self._covary(weighed, inputs, unit), strict=True)
-            ]
             more = x, params, unit
-            plan = formula.derived_plan(self._twice, inputs, more, True)
+            plan = formula.derived_plan(pair, inputs, more, True)
             found = formula.diagonal(plan, x, arrays(inputs, more), None, inputs, Care())
-            return total([4 * a + b for a, b in zip(first, found.entries, strict=True)])
+            parts = zip(weighed, pair.covary(weighed, inputs, unit), found.entries, strict=True)
+            return total([4 * a * b + entries for a, b, entries in parts])
 
         steps = degenerate.nudges(formula.shrinker.mean, x, units)
         relative = degenerate.either_side(at, x, steps).mean() + 0 * sum(checks)
         return SureError(jnp.sqrt(jnp.maximum(relative, 0)) * unit**2, relative * unit**4)
 
-    def _gap(self, x: Sequence[Array], inputs: Inputs, params: list[Any]) -> list[Array]:
-        mean = self.formula.shrinker.mean(*x, *inputs.params)
-        other = self.other.mean(*x, *params) if self.other else [0] * len(x)
-        return [a - b for a, b in zip(mean, other, strict=True)]
 
-    def _covary(self, leaves: Sequence[Array], inputs: Inputs, unit: Array) -> list[Array]:
-        """Apply Σ, in units that keep its square in range."""
-        pairs = self.formula.covary(leaves, inputs), self.formula.variances(leaves, inputs)
-        return [a * (v / unit**2) for a, v in zip(*pairs, strict=True)]
+@dataclasses.dataclass(frozen=True)
+class _Pair:
+    """A shrinker and any other. Calling it applies the map whose trace is wanted."""
 
-    def _twice(self, v: Sequence[Array], inputs: Inputs, more: Any) -> list[Array]:
+    formula: GaussianFormula
+    other: Shrinker | None
+
+    def __call__(self, v: Sequence[Array], inputs: Inputs, more: Any) -> list[Array]:
         x, params, unit = more
-        _, jacobian = jax.linearize(lambda *x: self._gap(x, inputs, params), *x)
+        _, jacobian = jax.linearize(lambda *x: self.gap(x, inputs, params), *x)
 
         def k(v: Sequence[Array]) -> list[Array]:
-            return self._covary(self.formula.weigh(v, inputs), inputs, unit)
+            return self.covary(self.formula.weigh(v, inputs), inputs, unit)
 
         squared = k(jacobian(*k(jacobian(*v))))
         noise: list[Any] = [0] * len(v) if self.other else k(k(v))
         return [4 * a - 2 * b for a, b in zip(squared, noise, strict=True)]
+
+    def gap(self, x: Sequence[Array], inputs: Inputs, params: list[Any]) -> list[Array]:
+        mean = self.formula.shrinker.mean(*x, *inputs.params)
+        other = self.other.mean(*x, *params) if self.other else [0] * len(x)
+        return [a - b for a, b in zip(mean, other, strict=True)]
+
+    def covary(self, leaves: Sequence[Array], inputs: Inputs, unit: Array) -> list[Array]:
+        """Apply Σ, in units that keep its square in range."""
+        pairs = self.formula.covary(leaves, inputs), self.formula.variances(leaves, inputs)
+        return [a * (v / unit**2) for a, v in zip(*pairs, strict=True)]

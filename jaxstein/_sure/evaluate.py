@@ -8,22 +8,21 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
-from jax.custom_derivatives import SymbolicZero
 
-from jaxstein._compile import is_staging, is_traced, tuned_jit
+from jaxstein._compile import tuned_jit, under_trace
 from jaxstein._divergence import degenerate
 from jaxstein._sure.diagnosis import bad_input, bad_shrinker
 from jaxstein._sure.formula import Care, Formula, Inputs
-from jaxstein._sure.results import Problem, Sure
+from jaxstein._sure.results import Sure, Trouble
 from jaxstein._tracing.constants import promoting
 from jaxstein._tracing.layout import everywhere, floats, total
+from jaxstein._tracing.tangents import change_in, is_change, no_change
 
 
 def evaluate(formula: Formula, x: Any, inputs: Inputs) -> Sure:
     """Eagerly, trouble is an exception that names its cause; under a trace it is a NaN."""
-    if is_staging() or is_traced((x, inputs)):
+    if under_trace((x, inputs)):
         return compiled(formula, robust)(x, inputs)
     result = compiled(formula, _quickly, tuned_jit)(x, inputs)
     if math.isfinite(result.value):
@@ -38,9 +37,9 @@ def evaluate(formula: Formula, x: Any, inputs: Inputs) -> Sure:
 
 def compiled(formula: Formula, fn: Callable[..., Any], jit: Any = jax.jit) -> Callable[..., Any]:
     """`fn(formula, ...)`, compiled once for as long as the formula is remembered."""
-    if fn not in formula.compiled:
-        formula.compiled[fn] = jit(promoting(partial(fn, formula)))
-    return formula.compiled[fn]
+    if (fn, jit) not in formula.memory:
+        formula.memory[fn, jit] = jit(promoting(partial(fn, formula)))
+    return formula.memory[fn, jit]
 
 
 def robust(formula: Formula, x: Any, inputs: Inputs) -> Sure:
@@ -61,8 +60,6 @@ def robust(formula: Formula, x: Any, inputs: Inputs) -> Sure:
         return with_limits(x, inputs)[0]
 
     def derivative(primals: tuple[Any, Inputs], tangents: tuple[Any, Inputs]) -> tuple[Sure, Sure]:
-        leaves, tree = jax.tree.flatten(primals)
-        changes = {p: t for p, t in enumerate(jax.tree.leaves(tangents)) if is_change(t)}
         program, layout = formula.shrinker.mean, formula.shrinker.layout
         count = len(layout.leaves)
         pairs = zip(program.inputs[count:], tangents[1].params, strict=True)
@@ -71,28 +68,21 @@ def robust(formula: Formula, x: Any, inputs: Inputs) -> Sure:
 
         result, failed = with_limits(*lax.stop_gradient(primals))
 
-        def at(changed: dict[int, Any]) -> list[Any]:
-            x, inputs = jax.tree.unflatten(tree, (dict(enumerate(leaves)) | changed).values())
+        def at(x: Any, inputs: Inputs) -> list[Any]:
             x = layout.split(x)
             steps = degenerate.nudges(program, x, formula.units(x, inputs))
             beside = [a + jnp.where(failed, step, 0) for a, step in zip(x, steps, strict=True)]
             return floats(_result(formula, layout.join(beside), inputs, care))
 
-        guarded = degenerate.without_dead_nans(at, program)
-        found = iter(jax.jvp(guarded, [{p: leaves[p] for p in changes}], [changes])[1])
-        return result, jax.tree.map(
-            lambda a: next(found) if floats(a) else np.zeros(a.shape, jax.dtypes.float0), result
-        )
+        guarded = partial(degenerate.without_dead_nans, program=program)
+        found = iter(change_in(at, primals, tangents, guarded))
+        return result, jax.tree.map(lambda a: next(found) if floats(a) else no_change(a), result)
 
     run.defjvp(promoting(derivative), symbolic_zeros=True)
     result, alarm = run(x, inputs), formula.gradient_alarm((x, inputs), inputs.flawed)
     return dataclasses.replace(
         result, value=result.value + alarm, divergence=result.divergence + alarm
     )
-
-
-def is_change(tangent: Any) -> bool:
-    return not isinstance(tangent, SymbolicZero) and tangent.dtype != jax.dtypes.float0
 
 
 def _quickly(formula: Formula, x: Any, inputs: Inputs) -> Sure:
@@ -118,13 +108,13 @@ def _result(
     if wrong_method:
         value = jnp.where(inputs.flawed, jnp.nan, value)
 
-    problem = jnp.int32(Problem.NONE)
+    problem = jnp.int32(Trouble.NONE)
     if care.limits:
         causes = {
-            Problem.NOT_FINITE: ~everywhere([jnp.isfinite(leaf) for leaf in x]),
-            Problem.UNUSABLE: ~everywhere(usable),
-            Problem.JUMPS: wrong_method and inputs.flawed,
-            Problem.NAN: ~jnp.isfinite(value),
+            Trouble.NOT_FINITE: ~everywhere([jnp.isfinite(leaf) for leaf in x]),
+            Trouble.UNUSABLE: ~everywhere(usable),
+            Trouble.JUMPS: wrong_method and inputs.flawed,
+            Trouble.NAN: ~jnp.isfinite(value),
         }
         problem = jnp.select(
             list(map(jnp.asarray, causes.values())), list(map(jnp.int32, causes)), problem

@@ -6,6 +6,8 @@ from typing import Any
 
 from jaxstein._divergence.methods import Hutchinson, Jacfwd
 from jaxstein._divergence.plan import Plan
+from jaxstein._keywords import checks_keywords
+from jaxstein._sure.api import sure
 from jaxstein._sure.noise import Gaussian, Poisson, noise_model
 from jaxstein._sure.poisson import PoissonFormula
 from jaxstein._sure.request import prepare
@@ -25,6 +27,7 @@ class Explanation:
         return f"Method: {self.method}\nWhy:    {reasons}\nCost:   {self.cost}"
 
 
+@checks_keywords(sure)
 def explain(
     f: Callable[..., Any],
     x: Any,

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxstein._divergence import degenerate
-from jaxstein._divergence.continuity.survey import Flaw
+from jaxstein._divergence.continuity.verdicts import Flaw
 from jaxstein._divergence.hashing import checksum
 from jaxstein._divergence.methods import Hutchinson, Method
 from jaxstein._divergence.plan import Diagonal, Plan, Probing, make_plan
@@ -70,7 +70,7 @@ class Formula:
     shrinker: Shrinker
     constants: Constants
     settings: Settings
-    compiled: dict[Any, Any] = dataclasses.field(default_factory=dict)
+    memory: dict[Any, Any] = dataclasses.field(default_factory=dict)  # Plans and compiled code.
 
     @cached_property
     def plan(self) -> Plan:
@@ -106,7 +106,7 @@ class Formula:
         """A plan for `fn(x, inputs, more)`, whose parameters are `arrays(inputs, more)`."""
         like = jax.tree.map(abstract, (inputs._replace(key=None, flawed=None), more))
         leaves, tree = jax.tree.flatten(like)
-        if (key := (fn, tree, *leaves)) not in self.compiled:
+        if (key := (fn, tree, *leaves)) not in self.memory:
             count = len(self.shrinker.layout.leaves)
 
             def flat(*given: Any) -> list[Array]:
@@ -121,8 +121,8 @@ class Formula:
             )
             self.constants.stand_for(named.params[self.shrinker.captured :] + from_metric)
             plan = self._plan_for(program, total_only)
-            self.compiled[key] = dataclasses.replace(plan, captured=captured)
-        return self.compiled[key]
+            self.memory[key] = dataclasses.replace(plan, captured=captured)
+        return self.memory[key]
 
     def _plan_for(self, program: Program, total_only: bool) -> Plan:
         how = self.settings
@@ -187,12 +187,8 @@ class Formula:
         if not care.limits:
             return plan(x, params, probing)
 
-        def at(x: list[Array]) -> Diagonal:
-            found = plan(x, params, probing)
-            full = [jnp.broadcast_to(a, b.shape) for a, b in zip(found.entries, x, strict=True)]
-            return found._replace(entries=full)
-
-        sides = degenerate.either_side(at, x, degenerate.nudges(plan.program, x, units))
+        steps = degenerate.nudges(plan.program, x, units)
+        sides = degenerate.either_side(lambda x: plan(x, params, probing).in_full(), x, steps)
         here = plan.program(*lax.stop_gradient([*x, *params]))
         values = jax.tree.map(degenerate.mended, here, sides.values, sides.entries)
         return Diagonal(values, [a.mean(0) for a in sides.entries], sides.stderr.mean())

@@ -10,7 +10,7 @@ import numpy as np
 from jaxstein._tracing.constants import is_concrete
 
 
-class Problem(enum.IntEnum):
+class Trouble(enum.IntEnum):
     """Why a value is NaN. An eager call raises; under a trace the result can only record it."""
 
     NONE = 0
@@ -21,11 +21,11 @@ class Problem(enum.IntEnum):
 
 
 _MESSAGES = {
-    Problem.NOT_FINITE: "The data is not finite.",
-    Problem.UNUSABLE: "The noise model does not fit the data: sigma is not positive or is too "
+    Trouble.NOT_FINITE: "The data is not finite.",
+    Trouble.UNUSABLE: "The noise model does not fit the data: sigma is not positive or is too "
     "small for this precision, which float64 would cure, or Poisson data are not counts.",
-    Problem.JUMPS: "The shrinker jumps for these parameters, which the method cannot handle.",
-    Problem.NAN: "The shrinker or its derivative is not finite at this data.",
+    Trouble.JUMPS: "The shrinker jumps for these parameters, which the method cannot handle.",
+    Trouble.NAN: "The shrinker or its derivative is not finite at this data.",
 }
 
 
@@ -71,7 +71,7 @@ class Divergence(Scalar):
     def problem(self) -> str | None:
         """Why `value` is NaN, after a call under `jit` or `vmap`; else None."""
         known = is_concrete(self._problem)
-        return _MESSAGES.get(Problem(int(np.asarray(self._problem).max()))) if known else None
+        return _MESSAGES.get(Trouble(int(np.asarray(self._problem).max()))) if known else None
 
     def __float__(self) -> float:
         if self.problem:

@@ -91,8 +91,10 @@ class Constants:
 
     def inputs(self, program: Program, values: Iterable[Value]) -> list[Any]:
         """Arrays for some of a program's inputs: the constants that it uses, and else zeros."""
-        used = {value for step in program.steps for value in step.inputs} | set(program.outputs)
-        return [self.read(v) if v in self and v in used else jnp.zeros_like(v.aval) for v in values]
+        return [
+            self.read(v) if v in self and v in program.used else jnp.zeros_like(v.aval)
+            for v in values
+        ]
 
     def contents(self, program: Program, value: Value) -> np.ndarray | None:
         """A value of the program itself, not of a loop in it, if it never changes."""

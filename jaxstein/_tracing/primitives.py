@@ -33,6 +33,22 @@ MOVEMENTS = {
     "scatter": slice(0, 3, 2),
 }
 
+# Steps that are linear in the operands that the slice picks, all at once.
+LINEAR = MOVEMENTS | {
+    **dict.fromkeys(
+        """add add_any sub neg copy real imag conj complex convert_element_type fft reduce_sum
+        cumsum reduce_window_sum""".split(),  # noqa: SIM905
+        slice(None),
+    ),
+    "scatter-add": slice(0, 3, 2),
+    "select_n": slice(1, None),
+    "div": slice(1),
+}
+
+# Steps that are linear in either operand while the other is fixed.
+CONTRACTIONS = frozenset({"dot_general", "conv_general_dilated"})
+PRODUCTS = CONTRACTIONS | {"mul"}
+
 # The name of the `jit` that `custom_divergence` leaves in a jaxpr.
 DECLARED = "custom_divergence"
 # The names of the `jit` that `tune` leaves: its result is continuous in the data, or may not be.
@@ -104,6 +120,5 @@ REPAIRS: dict[str, Callable[..., Array]] = {
     "abs": _abs,
     "div": _divide,
     "sign": _sign,
-    "dot_general": _product,
-    "conv_general_dilated": _product,
+    **dict.fromkeys(CONTRACTIONS, _product),
 }

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import source_info_util
 
-from jaxstein._tracing.primitives import DECLARED, ELEMENTWISE, REPAIRS, marked
+from jaxstein._tracing.primitives import CONTRACTIONS, DECLARED, ELEMENTWISE, REPAIRS, marked
 
 
 @dataclasses.dataclass(eq=False)
@@ -200,6 +200,18 @@ class Program:
     def makers(self) -> dict[Value, Step]:
         return {value: step for step in self.walk() for value in step.outputs}
 
+    @cached_property
+    def used(self) -> set[Value]:
+        """The values that are read or returned, inside bodies too."""
+        inner = (step.body.used for step in self.steps if step.body)
+        return set(self.outputs).union(*(step.inputs for step in self.steps), *inner)
+
+    @cached_property
+    def free(self) -> tuple[Value, ...]:
+        """The values that the program needs from outside, in the order that it meets them."""
+        read = [*(value for step in self.steps for value in step.inputs), *self.outputs]
+        return tuple(v for v in dict.fromkeys(read) if v.literal is None and v not in self.makers)
+
     def reach(self, seeds: Iterable[Value]) -> set[Value]:
         """Find the values that depend on `seeds`, inside bodies too."""
         found = set(seeds)
@@ -230,7 +242,7 @@ def _work(step: Step) -> int:
         return step.body.work * step.params.get("length", 20)
     if step.body:
         return step.body.work
-    if step.name in ("dot_general", "conv_general_dilated"):
+    if step.name in CONTRACTIONS:
         sizes = math.prod(value.size for value in (*step.inputs, *step.outputs))
         return size + math.isqrt(sizes) // 8
     if step.name in ("svd", "eigh", "qr", "lu", "cholesky"):

@@ -169,9 +169,7 @@ class _Walker:
         """Walk a body apart. Its inputs are the values from outside that it reads."""
         walker = _Walker(self.captured)
         body = walker.program((), walker.inline(jaxpr, arguments, caller))
-        read = [*(value for step in body.steps for value in step.inputs), *body.outputs]
-        free = [value for value in read if value.literal is None and value not in body.makers]
-        return Program(tuple(dict.fromkeys(free)), body.steps, body.outputs)
+        return Program(body.free, body.steps, body.outputs)
 
     def wrapped(self, step: Step, jaxpr: Any, caller: Any) -> Sequence[Value]:
         body = self.nested(jaxpr, step.inputs, caller)

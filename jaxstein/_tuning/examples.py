@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jaxstein._tracing.layout import Layout, as_arrays
+from jaxstein._tracing.stacks import as_stack, rows_of
 
 _HELD_SHARE = 0.2
 _HELD_COORDINATES = 2**19  # These are enough to judge by, however many examples there are.
@@ -47,7 +48,7 @@ class Examples:
         return self._rows(chosen)
 
     def _rows(self, index: Any) -> Any:
-        rows = as_arrays(jax.tree.map(lambda leaf: leaf[index], self.stack), "The examples")
+        rows = rows_of(self.stack, index, "The examples")
         if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(rows)):
             raise ValueError("The examples must be finite. Fill in or leave out NaN and infinity.")
         return rows
@@ -104,12 +105,8 @@ def _is_stream(examples: Any) -> bool:
 
 def _stack(examples: Any) -> tuple[Any, int]:
     """NumPy arrays, which may be mapped from a file, and the length of their first axis."""
-    stack = np.asarray(examples) if type(examples) is list else examples
-    stack = jax.tree.map(np.asarray, stack)
-    lengths = {leaf.shape[:1] for leaf in jax.tree.leaves(stack)}
-    if len(lengths) != 1 or () in lengths:
-        raise ValueError("Every array of examples needs the same first axis, which counts them.")
-    return stack, lengths.pop()[0]
+    stack, count = as_stack(examples, "The examples")
+    return jax.tree.map(np.asanyarray, stack), count
 
 
 def _kind(stack: Any) -> Any:

@@ -10,16 +10,16 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxstein._divergence.degenerate import anywhere
-from jaxstein._sure.evaluate import is_change
 from jaxstein._sure.formula import Formula, Inputs
 from jaxstein._sure.gaussian import GaussianFormula
 from jaxstein._tracing import compat
 from jaxstein._tracing.constants import promoting
 from jaxstein._tracing.layout import flatten
 from jaxstein._tracing.primitives import CONTINUOUS_SEARCH, JUMPING_SEARCH, marked
+from jaxstein._tracing.tangents import is_change, no_change
 from jaxstein._tuning.descent import descend
 from jaxstein._tuning.grid import best_of_grid
-from jaxstein._tuning.implicit import implicit_change, zero
+from jaxstein._tuning.implicit import implicit_change
 from jaxstein._tuning.linear import solve
 from jaxstein._tuning.objective import Objective, Slots, select
 from jaxstein._tuning.parameters import Box, real_leaves
@@ -113,8 +113,8 @@ class Procedure:
             self._require_smooth(formula, tangents[1])
             point, more = run(*primals)
             change = implicit_change(partial(self.objective, formula), point, primals, tangents)
-            sound = ~more.steep & more.converged
-            return (point, more), (change * jnp.where(sound, 1, jnp.nan), jax.tree.map(zero, more))
+            change *= jnp.where(~more.steep & more.converged, 1, jnp.nan)
+            return (point, more), (change, jax.tree.map(no_change, more))
 
         run.defjvp(promoting(derivative), symbolic_zeros=True)
         return run(x, inputs, self.vectors(box))

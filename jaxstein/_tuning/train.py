@@ -1,38 +1,37 @@
 """`train`: minibatch descent on SURE, stopped by SURE on examples that it never sees."""
 
-import dataclasses
 import math
 import warnings
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
 
-from jaxstein._compile import is_staging, is_traced
+from jaxstein._compile import under_trace
 from jaxstein._divergence.methods import Hutchinson, Method, Structured, require_count
 from jaxstein._keys import key_words
+from jaxstein._keywords import checks_keywords
+from jaxstein._progress import progress_bar
+from jaxstein._sure.api import sure
 from jaxstein._sure.evaluate import compiled, evaluate
-from jaxstein._sure.formula import Formula, Inputs
 from jaxstein._sure.noise import Gaussian, Poisson, noise_model
 from jaxstein._tuning.examples import Examples
-from jaxstein._tuning.objective import Objective, Slots, prepare_open
+from jaxstein._tuning.objective import prepare_open
 from jaxstein._tuning.parameters import Parameters
 from jaxstein._tuning.results import Trained
 from jaxstein._tuning.searches import require_optimizer
-from jaxstein._tuning.stepping import Pace, relative_adam, size_of, take_step
+from jaxstein._tuning.stepping import Pace
+from jaxstein._tuning.trainer import Judge, Start, Trainer
 from jaxstein._tuning.traits import Traits
 
-_RATE = 0.03  # Of a step, relative to the size of the leaf.
-_ZERO_UNIT = 0.1  # Stands for the size of a leaf that starts at 0.
 _JUDGE_PROBES = 8
 _PATIENCE = 120  # Steps without progress before they are shortened.
 _BATCH_COORDINATES = 2**15
 
 
+@checks_keywords(sure)
 def train(
     f: Callable[..., Any],
     examples: Any,
@@ -67,7 +66,7 @@ def train(
         method: The default is the exact divergence if that is cheap, and else one fresh probe.
         options: `weights`, `operator`, `projected` and `has_aux`, as for `sure`.
     """
-    if is_staging() or is_traced((init, args, sigma, noise)):
+    if under_trace((init, args, sigma, noise)):
         raise TypeError("train runs a Python loop, so call it outside jit, vmap and grad.")
     require_optimizer(optimizer)
     require_count("steps", steps)
@@ -95,10 +94,10 @@ def train(
             request_for(method=Hutchinson(n))[0].formula for n in (1, _JUDGE_PROBES)
         )
 
-    trainer = _Trainer(slots, optimizer, size)
-    state = compiled(formula, _Start(trainer))(parameters.values)
+    trainer = Trainer(slots, optimizer, size)
+    state = compiled(formula, Start(trainer))(parameters.values)
     advance = compiled(formula, trainer)
-    judge = partial(compiled(judging, _Judge(trainer)), jax.device_put(data.held_out))
+    judge = partial(compiled(judging, Judge(trainer)), jax.device_put(data.held_out))
     score, raw = map(float, judge(inputs, state.average))
     if not math.isfinite(score):
         for example in zip(*jax.tree.leaves(data.held_out), strict=True):
@@ -110,7 +109,7 @@ def train(
     interval = max(min(_PATIENCE // 3, 2 * data.free.size // size), 3 * held // size)
     patience = max(3, _PATIENCE // interval)
     best, pace, rows = (score, state.average), Pace(score), [(0, math.nan, score)]
-    with _bar(steps, progress) as bar:
+    with progress_bar(progress, total=steps, desc="Training", unit="step") as bar:
         while (done := rows[-1][0]) < steps and not pace.settled:
             values, factor = [], float(pace.factor)
             for _ in range(min(interval, steps - done)):
@@ -127,90 +126,10 @@ def train(
         warnings.warn(
             f"Training found nothing better than the raw data: SURE {best[0]:.4g} on the held-out "
             f"examples, against {raw:.4g}. Try more examples, or a model of the form x + g(x).",
-            stacklevel=2,
+            stacklevel=3,
         )
     columns = map(np.array, zip(*rows, strict=True))
     history = dict(zip(("step", "training", "held_out"), columns, strict=True))
     return Trained(
         parameters.replaced(best[1]), best[0], raw, useful and bool(pace.settled), history
     )
-
-
-class _State(NamedTuple):
-    turn: Array
-    values: list[Array]
-    average: list[Array]  # Of recent values, which is less noisy than the last.
-    units: list[Array]
-    memory: Any
-
-
-@dataclasses.dataclass(frozen=True)
-class _Trainer:
-    """Calling it takes one step."""
-
-    slots: Slots
-    optimizer: Any
-    batch_size: int
-
-    def __call__(
-        self, formula: Formula, state: _State, batch: Any, inputs: Inputs, factor: Any, raw: Any
-    ) -> tuple[_State, Array]:
-        def mean_sure(values: list[Array]) -> tuple[Array, Array]:
-            turns = state.turn * self.batch_size + jnp.arange(self.batch_size)
-            each, _ = jax.vmap(partial(self.sure, formula, inputs, values))(batch, turns)
-            return each.mean() / (1 if self.optimizer else raw), each.mean()
-
-        slopes, value = jax.grad(mean_sure, has_aux=True)(state.values)
-        optimizer = self.optimizer_for(state.units)
-        values, memory = take_step(optimizer, state.memory, state.values, slopes, factor)
-        share = jnp.maximum(0.02, 9 / (state.turn + 9))
-        average = jax.tree.map(
-            lambda a, b: (a + share * (b - a)).astype(a.dtype), state.average, values
-        )
-        return _State(state.turn + 1, values, average, state.units, memory), value
-
-    def sure(
-        self, formula: Formula, inputs: Inputs, values: list[Array], x: Any, turn: Array
-    ) -> tuple[Array, Array]:
-        objective = Objective(formula, self.slots, x, inputs).keyed(turn)
-        return objective.sure_of(values).value, objective.raw()
-
-    def optimizer_for(self, units: list[Array]) -> Any:
-        def sizes(values: list[Array]) -> list[Array]:
-            return [jnp.maximum(size_of(a), b / 10) for a, b in zip(values, units, strict=True)]
-
-        return self.optimizer or relative_adam(_RATE, units, sizes)
-
-
-@dataclasses.dataclass(frozen=True)
-class _Start:
-    trainer: _Trainer
-
-    def __call__(self, formula: Formula, values: list[Array]) -> _State:
-        values = [leaf.astype(leaf.dtype) for leaf in values]  # No longer weakly typed.
-        units = [jnp.where(size > 0, size, _ZERO_UNIT) for size in map(size_of, values)]
-        memory = self.trainer.optimizer_for(units).init(values)
-        return _State(jnp.int32(0), values, values, units, memory)
-
-
-@dataclasses.dataclass(frozen=True)
-class _Judge:
-    """The held-out examples' mean SURE, with the same probes each time, and their raw risk."""
-
-    trainer: _Trainer
-
-    def __call__(self, formula: Formula, held: Any, inputs: Inputs, values: list[Array]) -> Any:
-        rows = held, -1 - jnp.arange(len(jax.tree.leaves(held)[0]))
-        each = lax.map(
-            lambda row: self.trainer.sure(formula, inputs, values, *row),
-            rows,
-            batch_size=self.trainer.batch_size,
-        )
-        return jax.tree.map(jnp.mean, each)
-
-
-def _bar(steps: int, progress: bool | None) -> Any:
-    from tqdm.auto import tqdm
-
-    hidden = None if progress is None else not progress
-    return tqdm(total=steps, desc="Training", unit="step", disable=hidden)

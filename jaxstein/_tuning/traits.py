@@ -3,16 +3,12 @@
 from functools import cached_property
 
 from jaxstein._divergence.degenerate import has_moving_kinks
-from jaxstein._divergence.methods import Hutchinson
+from jaxstein._divergence.methods import Hutchinson, Smoothed
 from jaxstein._sure.formula import Formula, Inputs
 from jaxstein._sure.poisson import PoissonFormula
-from jaxstein._tracing.primitives import COMPARISONS, MOVEMENTS
+from jaxstein._tracing.primitives import COMPARISONS, LINEAR, PRODUCTS
 from jaxstein._tracing.program import Step
 from jaxstein._tuning.objective import Slots
-
-_LINEAR = {*MOVEMENTS, *"add add_any sub neg copy reduce_sum reduce_window_sum cumsum".split()}  # noqa: SIM905
-_LINEAR |= {"select_n", "scatter-add", "convert_element_type", "fft", "real", "imag", "complex"}
-_PRODUCTS = ("mul", "dot_general", "conv_general_dilated")
 
 
 class Traits:
@@ -36,11 +32,11 @@ class Traits:
         changing = [value in self.changing for value in step.inputs]
         if not any(changing):
             return True
-        if step.name in _PRODUCTS:
+        if step.name in PRODUCTS:
             return not all(changing)
         if step.name == "div":
             return not changing[1]
-        return step.name in _LINEAR and all(value.inexact for value in step.outputs)
+        return step.name in LINEAR and all(value.inexact for value in step.outputs)
 
     def moves_kink(self, leaf: int) -> bool:
         return has_moving_kinks(self.program, self.count, [self.tuned[leaf]])
@@ -80,7 +76,7 @@ class Traits:
         def steepens(step: Step) -> bool:
             if step.outputs[0] not in self.moving or self.changing.isdisjoint(step.inputs):
                 return False
-            if step.name in _PRODUCTS:
+            if step.name in PRODUCTS:
                 return live.issuperset(step.inputs)
             return step.name in ("div", "pow") and step.inputs[1] in live
 
@@ -90,5 +86,5 @@ class Traits:
         """Whether SURE itself is continuous in the data: it has no steps and no random probes."""
         data = self.program.inputs[: self.count]
         kinks = has_moving_kinks(self.program, self.count, data)
-        exact = self.formula.method(inputs) not in (Hutchinson.name, "smoothed")
+        exact = self.formula.method(inputs) not in (Hutchinson.name, Smoothed.name)
         return exact and not kinks and not isinstance(self.formula, PoissonFormula)

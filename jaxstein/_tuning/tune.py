@@ -1,6 +1,5 @@
 """`tune`: from the arguments of the call to a procedure and its result."""
 
-import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -9,8 +8,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxstein._compile import compiler_options, is_staging, is_traced
+from jaxstein._compile import plainly_tuned_jit, under_trace
 from jaxstein._divergence.methods import Method
+from jaxstein._keywords import checks_keywords
 from jaxstein._sure.evaluate import compiled, evaluate
 from jaxstein._sure.noise import Gaussian, Poisson, noise_model
 from jaxstein._sure.request import Request
@@ -18,7 +18,7 @@ from jaxstein._tracing.constants import is_concrete
 from jaxstein._tracing.layout import Layout, as_arrays
 from jaxstein._tuning.objective import Slots, prepare_open
 from jaxstein._tuning.parameters import Box, Parameters
-from jaxstein._tuning.procedure import Outcome, Procedure
+from jaxstein._tuning.procedure import Procedure
 from jaxstein._tuning.results import Tuned
 from jaxstein._tuning.searches import Descent, Grid, LinearSolve, Scan, Search
 from jaxstein._tuning.traits import Traits
@@ -29,6 +29,7 @@ _MOST_SOLVED = 256
 _MOST_CANDIDATES = 10**7
 
 
+@checks_keywords()
 def tune(
     f: Callable[..., Any],
     x: Any,
@@ -86,11 +87,8 @@ def tune(
     search = _chosen(search, traits, slots.layout.size)
     procedure = Procedure(slots, None if isinstance(search, Grid) else search, signs)
     # The options that speed up long elementwise passes slow down a network's gradient.
-    if isinstance(search, Descent) or is_staging() or is_traced((x, inputs, box)):
-        found = compiled(formula, procedure)(x, inputs, box)
-    else:
-        jit = partial(jax.jit, compiler_options=compiler_options())
-        found = compiled(formula, _WithOptions(procedure), jit)(x, inputs, box)
+    plain = isinstance(search, Descent) or under_trace((x, inputs, box))
+    found = compiled(formula, procedure, jax.jit if plain else plainly_tuned_jit)(x, inputs, box)
     if is_concrete(found.objective) and not math.isfinite(found.objective):
         evaluate(formula, x, inputs)  # It raises, naming the cause.
         raise ValueError("SURE is not finite for any of the parameters that were tried.")
@@ -100,16 +98,6 @@ def tune(
         *(found.aux, found.blurred, (x, inputs, box, found.values)),
         *(formula, procedure, tuple(parameters.names)),
     )
-
-
-@dataclasses.dataclass(frozen=True)
-class _WithOptions:
-    """The procedure under a key of its own: JAX takes compiler options only outside any trace."""
-
-    procedure: Procedure
-
-    def __call__(self, *args: Any) -> Outcome:
-        return self.procedure(*args)
 
 
 def _with_grid(box: Box, grid: list[Any], bounds: Any) -> Box:

@@ -1,3 +1,5 @@
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -61,6 +63,14 @@ def test_bad_input_names_its_cause(f, x, options, message):
         js.sure(f, x, **{"sigma": 1} | options)
 
 
+@pytest.mark.parametrize(
+    "call", [js.divergence, js.sure, js.sure_each, js.sure_error, js.explain, js.tune, js.train]
+)
+def test_a_keyword_for_the_shrinker_gets_a_hint(call):
+    with pytest.raises(TypeError, match=r"no option `t`.* position.*partial\(f, t=.*method"):
+        call(zoo.soft, X, t=1.0)
+
+
 def test_a_shrinker_that_cannot_be_traced_fails_alike_each_time():
     for _ in range(2):
         with pytest.raises(TypeError, match="NumPy"):
@@ -94,3 +104,13 @@ def test_float64_is_the_cure(float64):
 def test_a_bad_row_of_a_stack_is_named():
     with pytest.raises(ValueError, match=r"In data set 2: .* nan at \[1\]"):
         js.sure_each(half, [[1, 2], [3, 4], [5, np.nan]], sigma=1)
+
+
+def test_a_list_of_dicts_is_a_stack_unless_they_differ():
+    sets = [{"a": X, "b": [1, 2]}, {"a": 2 * X, "b": [3, 4]}]
+    each = partial(js.sure_each, partial(jax.tree.map, jnp.zeros_like), sigma=1)
+
+    assert each(sets).value.tolist() == [30 - 6, 125 - 6]
+    for odd in {"a": X}, {"a": X[:3], "b": [1, 2]}, X:
+        with pytest.raises(ValueError, match="one shape and nesting"):
+            each([*sets, odd])

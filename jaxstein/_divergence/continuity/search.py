@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxstein._compile import hasty_jit, is_staging, is_traced
+from jaxstein._compile import hasty_jit, under_trace
+from jaxstein._divergence.continuity.observing import apply_with_an_end, observe
 from jaxstein._divergence.continuity.switches import Suspects
 from jaxstein._tracing.layout import flatten, unflatten
 
@@ -58,7 +59,7 @@ class Search:
         self._eager = hasty_jit(self._findings) if light else self._traced
 
     def __call__(self, params: Sequence[Any], scales: Any) -> Findings:
-        run = self._traced if is_staging() or is_traced(params) else self._eager
+        run = self._traced if under_trace(params) else self._eager
         return run(self._paths(), list(params), scales)
 
     def _findings(self, paths: _Paths, params: Sequence[Any], scales: Array) -> Findings:
@@ -86,7 +87,8 @@ class Search:
         )
 
     def _observe(self, params: Sequence[Any], x: Array) -> tuple[Array, Array]:
-        outputs, sums = self.suspects.observe(*unflatten(x, self.leaves), *params)
+        inputs = [*unflatten(x, self.leaves), *params]
+        outputs, sums = observe(self.suspects.program, self.suspects.switches, inputs, {})
         return flatten(outputs) + jnp.zeros((), self.dtype), sums
 
     def _jump(self, path: _Paths, ends: Array, params: Sequence[Any], sigma: Array) -> Any:
@@ -149,7 +151,8 @@ class Search:
 
         def at(step: Any) -> tuple[Array, Array]:
             def fn(x: Array) -> Array:
-                return flatten(self.suspects.run(*unflatten(x, self.leaves), *params)) + 0 * step
+                inputs = [*unflatten(x, self.leaves), *params]
+                return flatten(self.suspects.program(*inputs, apply=apply_with_an_end)) + 0 * step
 
             return jax.jvp(fn, [x + step * heading], [heading])
 

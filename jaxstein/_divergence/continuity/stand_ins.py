@@ -1,11 +1,10 @@
-"""Smaller programs that jump wherever a large one does, and parameters to try them with."""
+"""Smaller programs that jump wherever a large one does."""
 
 import math
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxstein._divergence.continuity.switches import Suspects
 from jaxstein._tracing.layout import Layout
@@ -13,7 +12,6 @@ from jaxstein._tracing.program import Program, Step, Value, is_reshape
 from jaxstein._tracing.shrinker import Bound
 from jaxstein._tracing.walker import abstract, trace
 
-DRAWS = 6
 _LANES = 4
 
 
@@ -47,10 +45,11 @@ def miniature(suspects: Suspects, count: int) -> Miniature | None:
     leaving = [v for step in program.steps if step not in local for v in step.inputs]
     outputs = [v for v in dict.fromkeys([*leaving, *program.outputs]) if v in steps.makers]
     part = steps.between((), [value for value in outputs if value in affected & moving])
-    read = dict.fromkeys(value for step in part.steps for value in step.inputs)
-    free = [value for value in read if value.literal is None and value not in part.makers]
+    free = part.free
     data = [value for value in free if value in moving]
-    if any(root is not v and root in suspects.poles for v in data for root in suspects.roots(v)):
+    if any(
+        root is not v and root in suspects.poles for v in data for root in suspects.signs.roots(v)
+    ):
         return None  # What makes a divisor 0 lies outside.
     scalars = [v for v in free if v in program.inputs[count:] and v.shape == ()]
     arrays = [value for value in free if value not in (*data, *scalars)]
@@ -68,7 +67,7 @@ def miniature(suspects: Suspects, count: int) -> Miniature | None:
     def fn(*inputs: Any) -> list[Any]:
         split = len(real.leaves)
         vectors = zip(data, real.join(inputs[:split]), strict=True)
-        given = [jnp.abs(a) if suspects.never_negative(value) else a for value, a in vectors]
+        given = [jnp.abs(a) if suspects.signs.never_negative(value) else a for value, a in vectors]
         whole = Program((*data, *scalars, *arrays), part.steps, part.outputs)
         results = [jnp.asarray(a) for a in whole(*given, *inputs[split:], apply=apply)]
         return [
@@ -109,30 +108,3 @@ def shrunken(bound: Bound) -> Bound | None:
         return bound.resized(Layout(layout.tree, arrays))
     except Exception:  # The function is the user's, and may refuse in any way.
         return None
-
-
-def made_up(
-    value: Value,
-    rng: np.random.Generator,
-    draw: int,
-    place: float,
-    unit: float,
-    sign: int,
-    weights: bool,
-) -> Any:
-    """A stand-in for the parameter that has a `place` from 0 to 1 among the others.
-
-    Over the draws, numbers rise with their place, fall, are all small and are all large, and the
-    later ones are in `unit`s of the noise. Only `weights` of a product have mixed signs.
-    """
-    shape, dtype = value.shape, value.dtype
-    if jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
-        return jnp.broadcast_to(jax.random.key(draw), shape)
-    if not value.inexact:
-        whole = rng.integers(3 + draw, size=shape) if shape else (1, 0, 2, 3, 5, 8)[draw]
-        return np.asarray(whole % 2 if dtype == np.bool else whole, dtype)
-    if len(shape) > 1 and weights:
-        return np.asarray(rng.normal(0, max(shape) ** -0.5, shape), dtype)
-    level = (0.6 + 3 * place, 3.2 - 2.9 * place, 0.4, 5.0, 0.6 + 3 * place, 1.0)[draw]
-    spread = 1 + rng.uniform(-1, 1, shape) * (0.1 if value.size == 1 else 0.9)
-    return np.asarray(sign * level * spread * (unit if draw >= 3 else 1), dtype)

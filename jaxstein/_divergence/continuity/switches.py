@@ -1,4 +1,4 @@
-"""The steps at which a program could jump, and a checksum of which side of each it is on."""
+"""The steps at which a program could jump."""
 
 import dataclasses
 import functools
@@ -7,21 +7,19 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from jaxstein._divergence.hashing import checksum, scramble
-from jaxstein._tracing.primitives import COMPARISONS, DECLARED, MOVEMENTS
+from jaxstein._divergence.continuity.signs import Signs
+from jaxstein._tracing.primitives import COMPARISONS, DECLARED
 from jaxstein._tracing.program import Loop, Program, Step, Value
 
 _STAIRS = COMPARISONS | {"sign", "floor", "ceil", "round", "argmax", "argmin"}
 _CONNECTIVES = ("and", "or", "reduce_and", "reduce_or")
-_PARTIAL = ("sqrt", "rsqrt", "log", "log1p", "pow", "asin", "acos", "acosh", "atanh")
+_NEED_POSITIVE = ("sqrt", "rsqrt", "log", "log1p", "pow")
+_NEED_A_RANGE = ("asin", "acos", "acosh", "atanh")
 _FLATTENING = ("max", "min", "clamp", "select_n")
 _ROUNDINGS = ("floor", "ceil", "round", "rem", "convert_element_type")
 _SELECTIONS = COMPARISONS | {"slice", "dynamic_slice", "gather", "scatter", "scatter-add"}
-_KEEP_ZEROS = ("abs", "neg", "square", "sqrt", "integer_pow", "mul", "convert_element_type")
 _NEGLIGIBLE = 1e-6  # A comparison with a number this small is a guard against dividing by 0.
-_MOST_ITERATIONS = 300  # On made-up data a `while` may never end.
 
 Reader = Callable[[Value], Any]
 
@@ -45,8 +43,7 @@ class Suspects:
         self.altered: list[Step] = []
         self.poles: set[Value] = set()  # Where these change sign, a divisor passes through 0.
         self.joint: set[Step] = set()  # Conditions on all the data that may mask one another.
-        self.roots = functools.cache(self._roots)
-        self.never_negative = functools.cache(self._never_negative)
+        self.signs = Signs(program, self.moving, self.discrete)
         self._scan(program)
 
     def __bool__(self) -> bool:
@@ -85,7 +82,7 @@ class Suspects:
             if step.name in ("stop_gradient", "custom_jvp_call") and self._smooth(step):
                 self.altered.append(step)
             if step.body:
-                self._scan(_used_part(step))
+                self._scan(used_part(step))
             if isinstance(step, Loop) and step.test and step.test.outputs[0] in self.moving:
                 self.switches.append(Switch(step, lambda read: [1]))  # Its checksum counts turns.
             elif not step.body:
@@ -94,11 +91,12 @@ class Suspects:
     @functools.cached_property
     def _undefined(self) -> set[Value]:
         """The values that are NaN on a whole region of the data, if any are."""
-        steps = (step for step in self.program.walk() if step.name in _PARTIAL)
-        partial = [
-            s.outputs[0] for s in steps if not self.never_negative(s.inputs[0]) or s.name[0] == "a"
-        ]
-        found = self.moving.intersection(partial)
+        found = self.moving.intersection(
+            step.outputs[0]
+            for step in self.program.walk()
+            if step.name in _NEED_A_RANGE
+            or (step.name in _NEED_POSITIVE and not self.signs.never_negative(step.inputs[0]))
+        )
         bodies = [step.body for step in self.program.walk() if step.body]
         return set().union(*(part.reach(found) for part in (self.program, *bodies)))
 
@@ -138,11 +136,14 @@ class Suspects:
             self.discrete.add(result)
             # abs(x - m) > t is true on both sides of m, so the sign of x - m leads the way there.
             roots = [
-                r for v in step.inputs for r in self.roots(v) if name in COMPARISONS and r is not v
+                r
+                for v in step.inputs
+                for r in self.signs.roots(v)
+                if name in COMPARISONS and r is not v
             ]
             yield Switch(step, lambda read: [read(result), *(read(r) > 0 for r in roots)])
         elif name in ("top_k", "approx_top_k"):
-            if any(step.outputs[1] in other.inputs for other in self.program.walk()):
+            if step.outputs[1] in self.program.used:
                 for ordered in (False, True):
                     yield Switch(step, lambda read: [read(step.outputs[1])], ordered)
         elif name == "sort" and others:
@@ -159,108 +160,12 @@ class Suspects:
             )
         elif not result.inexact:
             yield Switch(step, lambda read: [read(result)])
-        elif poles := [root for value in _divisors(step) for root in self.roots(value)]:
+        elif poles := [root for value in _divisors(step) for root in self.signs.roots(value)]:
             self.poles.update(poles)
             yield Switch(step, lambda read: [read(root) > 0 for root in poles])
 
-    def _roots(self, value: Value) -> list[Value]:
-        """The values that change sign where `value` passes through 0."""
-        if value not in self.moving or value in self.discrete or value.complex:
-            return []
-        if step := self.program.makers.get(value):
-            # A guard, as in x / (abs(x) + 1e-12), leaves a rise that may be as steep as a jump.
-            guards = step.name in ("add", "max", "clamp") or step.trusted
-            guarded = guards and len(self.moving.intersection(step.inputs)) == 1
-            single = (
-                step.name in ("reduce_sum", "broadcast_in_dim", "reshape")
-                and step.inputs[0].size <= value.size
-            )
-            if (
-                single
-                or step.name in _KEEP_ZEROS
-                or (guarded and (step.trusted or self.never_negative(value)))
-            ):
-                return list({root: 0 for operand in step.inputs for root in self.roots(operand)})
-        return [] if self.never_negative(value) else [value]
 
-    def _never_negative(self, value: Value) -> bool:
-        """Judged by how the value is made. A parameter is taken to be positive."""
-        if value.literal is not None:
-            return not np.any(np.real(value.literal) < 0)
-        if not (step := self.program.makers.get(value)):
-            return value not in self.moving
-        if step.name in ("abs", "sqrt", "rsqrt", "square", "exp", "logistic"):
-            return not value.complex
-        if step.name == "integer_pow" and step.params["y"] % 2 == 0:
-            return not value.complex
-        if step.name in ("mul", "dot_general") and step.inputs[0] is step.inputs[1]:
-            return not value.complex and (step.name == "mul" or value.size == 1)
-        if step.name == "clamp":
-            return any(map(self.never_negative, step.inputs[:2]))
-        if step.name == "max":
-            return any(map(self.never_negative, step.inputs))
-        if step.name == "real" and (product := self.program.makers.get(step.inputs[0])):
-            twin = self.program.makers.get(product.inputs[-1])
-            conjugates = twin and twin.name == "conj" and twin.inputs[0] is product.inputs[0]
-            return product.name == "mul" and bool(conjugates)
-        keeps = MOVEMENTS | {"select_n": slice(1, None), "scatter-add": slice(0, 3, 2)}
-        keeps |= dict.fromkeys(("add", "mul", "div", "min", "sort", "reduce_sum"), slice(None))
-        keeps |= dict.fromkeys(("reduce_max", "convert_element_type", "integer_pow"), slice(None))
-        return step.name in keeps and all(map(self.never_negative, step.inputs[keeps[step.name]]))
-
-    def observe(self, *inputs: Any) -> tuple[list[Any], Array]:
-        """Evaluate the program, and return a checksum for each switch as well."""
-        return self._observe(self.program, inputs, {})
-
-    def run(self, *inputs: Any) -> list[Any]:
-        """Evaluate the program with its own derivative rules, and an end to every loop."""
-
-        def apply(step: Step, *operands: Any) -> list[Any]:
-            if not isinstance(step, Loop):
-                return step(*operands)
-
-            def advance(turns: Array, inputs: Sequence[Any]) -> Any:
-                return turns + 1, step.body(*inputs, apply=apply)
-
-            return step.iterate(operands, advance, 0, lambda turns: turns < _MOST_ITERATIONS)[1]
-
-        return self.program(*inputs, apply=apply)
-
-    def _observe(
-        self, program: Program, inputs: Sequence[Any], outer: dict[Value, Any]
-    ) -> tuple[list[Any], Array]:
-        known = outer | dict(zip(program.inputs, inputs, strict=True))
-        sums = jnp.zeros(len(self.switches), jnp.uint32)
-        own: dict[Switch, Array] = {}
-
-        def apply(step: Step, *operands: Any) -> list[Any]:
-            nonlocal sums
-            if isinstance(step, Loop):
-                (inner, turns), results = self._observe_loop(step, operands, known)
-                sums += inner
-            elif step.body and not step.trusted:
-                results, inner = self._observe(_used_part(step), operands, known)
-                results, sums, turns = [*results, *[0.0] * (step.name == DECLARED)], sums + inner, 0
-            else:
-                results, turns = step(*operands), 0
-            known.update(zip(step.inputs + step.outputs, [*operands, *results], strict=True))
-            for switch in (switch for switch in self.switches if switch.step is step):
-                own[switch] = checksum(switch.state(known.__getitem__), switch.ordered) + turns
-            return results
-
-        outputs = program(*inputs, apply=apply)
-        return outputs, sums + jnp.array([own.get(s, 0) for s in self.switches], jnp.uint32)
-
-    def _observe_loop(self, loop: Loop, operands: Sequence[Any], known: dict[Value, Any]) -> Any:
-        def advance(extra: tuple[Array, Array], inputs: Sequence[Any]) -> Any:
-            outputs, sums = self._observe(loop.body, inputs, known)
-            return (scramble(extra[0] + sums), extra[1] + 1), outputs
-
-        start = jnp.zeros(len(self.switches), jnp.uint32), jnp.uint32(0)
-        return loop.iterate(operands, advance, start, lambda extra: extra[1] < _MOST_ITERATIONS)
-
-
-def _used_part(step: Step) -> Program:
+def used_part(step: Step) -> Program:
     """A body, without the formula of a `custom_divergence`."""
     assert step.body
     outputs = step.body.outputs[: 1 if step.name == DECLARED else None]

@@ -30,8 +30,7 @@ from jaxstein._tracing.program import Program, Step, Value
 def interpret(
     context: Context, program: Program, inputs: Sequence[Any], tangents: Sequence[Tangent]
 ) -> Results:
-    used = {value for step in program.steps for value in step.inputs} | set(program.outputs)
-    scope = Scope(context, program, dict(zip(program.inputs, inputs, strict=True)), used)
+    scope = Scope(context, program, dict(zip(program.inputs, inputs, strict=True)))
     terms = dict(zip(program.inputs, tangents, strict=True))
 
     def apply(step: Step, *operands: Any) -> list[Any]:
@@ -40,7 +39,8 @@ def interpret(
             rule = elementwise if step.elementwise else _RULES.get(step.name, mixing)
             results, outgoing = rule(scope, step, operands, incoming)
             for value, tangent in zip(step.outputs, outgoing, strict=True):
-                terms[value] = _bounded(context, step, value, tangent) if value in used else []
+                if value in program.used:
+                    terms[value] = _bounded(context, step, value, tangent)
         else:
             results = step(*operands)
         scope.values.update(zip(step.outputs, results, strict=True))

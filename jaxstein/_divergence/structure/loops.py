@@ -31,7 +31,7 @@ def loop(scope: Scope, step: Loop, operands: Sequence[Any], tangents: Sequence[T
         axes = [None if p < carries.start else 0 for p in range(len(operands))]
         return context.through(step, jax.vmap(step.body, axes), operands, tangents)
     stacked = step.outputs[carries.stop - carries.start :]
-    if not any(tangents[carries.stop :]) and scope.used.isdisjoint(stacked):
+    if not any(tangents[carries.stop :]) and scope.program.used.isdisjoint(stacked):
         try:
             return _carried(context, step, operands, tangents)
         except Decline:

@@ -61,7 +61,7 @@ def opaque(
 ) -> list[Tangent]:
     """Make each output a source, of which only the transpose and any `ways` through are known."""
     waist = scope.context.waist
-    narrow = all(value.size <= waist for value in step.outputs if value in scope.used)
+    narrow = all(value.size <= waist for value in step.outputs if value in scope.program.used)
     terms = picks if narrow else [merged(map(scope.context.densified, t)) for t in picks]
     picks = [only(Pick, tangent) for tangent in terms]
     outputs = pushed(step, operands, [only(Dense, tangent) for tangent in terms])
@@ -71,7 +71,7 @@ def opaque(
     fn, at = _restricted(step, operands, varying)
 
     for index, value in enumerate(step.outputs):
-        if not value.inexact or value not in scope.used:
+        if not value.inexact or value not in scope.program.used:
             continue
         for unit, part in [(1.0, jnp.real), (1j, jnp.imag)][: 1 + value.complex]:
 

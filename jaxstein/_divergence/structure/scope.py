@@ -55,7 +55,6 @@ class Scope:
     context: Context
     program: Program
     values: dict[Value, Any]
-    used: set[Value]
 
     def index(self, value: Value) -> Index:
         """Describe an array of indices, so that two uses of one grouping can be recognised."""

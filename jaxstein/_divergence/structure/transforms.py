@@ -12,19 +12,8 @@ from jaxstein._divergence.structure.basis import Block, Cut, real_parts
 from jaxstein._divergence.structure.measuring import measured_blocks
 from jaxstein._divergence.structure.terms import Decline
 from jaxstein._tracing.constants import Constants, concretely
-from jaxstein._tracing.primitives import MOVEMENTS
+from jaxstein._tracing.primitives import LINEAR, MOVEMENTS, PRODUCTS
 from jaxstein._tracing.program import Program, Step, Value
-
-_ADDITIVE = frozenset(
-    """add add_any sub neg copy real imag conj complex convert_element_type fft reduce_sum cumsum
-    reduce_window_sum""".split()  # noqa: SIM905
-)
-_LINEAR_OPERANDS = MOVEMENTS | {
-    "scatter-add": slice(0, 3, 2),
-    "select_n": slice(1, None),
-    "div": slice(1),
-    **dict.fromkeys(_ADDITIVE, slice(None)),
-}
 
 _REARRANGING = MOVEMENTS.keys() - {"reshape", "squeeze", "broadcast_in_dim"} | {
     "conv_general_dilated"
@@ -46,9 +35,9 @@ def _cut(program: Program, count: int, constants: Constants) -> tuple[Cut, dict[
             if factor in varying - moving and factor.shape == () and not factor.complex:
                 factors[step] = p
                 return True
-        if step.name in ("mul", "dot_general", "conv_general_dilated"):
+        if step.name in PRODUCTS:
             return sum(value in varying for value in step.inputs) == 1
-        carried = range(len(step.inputs))[_LINEAR_OPERANDS.get(step.name, slice(0))]
+        carried = range(len(step.inputs))[LINEAR.get(step.name, slice(0))]
         return bool(carried) and all(
             value.inexact or value not in moving if p in carried else value not in varying
             for p, value in enumerate(step.inputs)

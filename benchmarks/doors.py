@@ -1,0 +1,154 @@
+"""Every public call, made in each way that users make it: python -m benchmarks.doors
+
+Name parts to run only those, such as `python -m benchmarks.doors rules small`.
+"""
+
+import itertools
+import subprocess
+import sys
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxstein as js
+from benchmarks.memory import peak_megabytes
+from benchmarks.rules import COORDINATEWISE, RULES
+from benchmarks.timing import machine, once, race, table
+
+T = 1.25
+NUDGES = itertools.count(1)
+
+
+def each(f, x, t):
+    return js.sure_each(f, jnp.stack([x, -x]), t, sigma=1).value
+
+
+def train(f, x, t):
+    steps = 200 if x.size < 1000 else 3
+    return js.train(f, jnp.stack([x, -x, x[::-1]]), t, sigma=1, steps=steps).params
+
+
+def risk(f, x, t):
+    return js.risk(f, x, t, sigma=1, replications=10_000 if x.size < 1000 else 4).value
+
+
+# Each door is a function of (f, x, t), and has the shrinkers that it takes in turn.
+SMOOTH = [f for f in RULES if f.__name__ != "keep_or_halve"]
+DOORS = {
+    "sure": (lambda f, x, t: js.sure(f, x, t, sigma=1).value, RULES),
+    "divergence": (lambda f, x, t: js.divergence(f, x, t).value, RULES),
+    "sure_each": (each, RULES),
+    "sure_error": (lambda f, x, t: js.sure_error(f, x, t, sigma=1).value, SMOOTH),
+    "explain": (lambda f, x, t: js.explain(f, x, t, sigma=1), RULES),
+    "tune": (lambda f, x, t: js.tune(f, x, t, sigma=1).params, SMOOTH),
+    "train": (train, SMOOTH),
+    "risk": (risk, RULES),
+    "exact_risk": (lambda f, x, t: js.exact_risk(f, x, t, sigma=1).value, COORDINATEWISE),
+}
+EAGER_ONLY = "explain", "train"
+
+
+def unseen(rule):
+    """The rule as a program that no cache holds."""
+    factor = 1 + next(NUDGES) / 4096
+    return lambda x, t: rule(x, factor * t)
+
+
+def data(*shape):
+    return jnp.asarray(2 * np.random.default_rng(0).standard_normal(shape))
+
+
+def first_and_later(fn):
+    first, second = once(fn), once(fn)
+    return first, second if second > 0.05 else race({"": fn}, rounds=3)[0][""]
+
+
+def start():
+    code = (
+        "import time, jax; t = time.perf_counter(); import jaxstein; print(time.perf_counter() - t)"
+    )
+    seconds = min(float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(3))
+    x = data(10)
+
+    def with_new_lambda():
+        return js.sure(lambda x: x / (1 + T), x, sigma=1)
+
+    rows = [("import jaxstein, after jax", seconds * 1e3)]
+    rows += [("sure of a new lambda", first_and_later(with_new_lambda)[1] * 1e3)]
+    table("Overheads", ["", "ms"], rows)
+
+
+def rules():
+    small, large, largest = map(data, (10, 10**6, 10**7))
+    values = itertools.cycle(np.linspace(1, 2, 100_000).tolist())
+
+    def row(rule):
+        call = partial(js.sure, unseen(rule), sigma=1)
+        first, later = first_and_later(lambda: call(small, next(values)))
+        (_, tenth), (start, whole) = (
+            first_and_later(partial(call, x, T)) for x in (large, largest)
+        )
+        alone = first_and_later(partial(jax.jit(rule), largest, T))[1]
+        figures = first, later * 1e6, start, whole * 1e3, whole / alone, whole / tenth
+        return rule.__name__, call(largest, T).method, *figures
+
+    header = ["shrinker", "method at 10⁷", "d = 10: first, s", "new t, µs", "d = 10⁷: first, s"]
+    header += ["later, ms", "÷ f alone", "÷ that at 10⁶"]
+    table("Eager `sure` in float32", header, map(row, RULES))
+
+
+def memory():
+    def row(name):
+        code = f"from benchmarks.rules import {name} as f\n"
+        code += "js.sure(f, jnp.sin(jnp.arange({}.0)), 1.0, sigma=1)"
+        least, *peaks = (peak_megabytes(code.format(d)) for d in (10**5, 5 * 10**6, 5 * 10**7))
+        return name, *(peak - least for peak in peaks)
+
+    header = ["shrinker", "d = 5·10⁶", "d = 5·10⁷"]
+    table(
+        "Peak memory of `sure` above that at d = 10⁵, MB",
+        header,
+        (row(f.__name__) for f in RULES[::3]),
+    )
+
+
+def doors(d, members, turns):
+    """With `turns`, a shrinker's place in its list."""
+
+    def row(name, x64):
+        door, choices = DOORS[name]
+        rule, cells = choices[next(turns) % len(choices)], []
+        with jax.enable_x64(x64):
+            ways = [(lambda call: call, (d,))]
+            if name not in EAGER_ONLY:
+                ways += [(jax.jit, (d,)), (partial(jax.vmap, in_axes=(0, None)), (members, d))]
+            for transform, shape in ways:
+                call = transform(partial(door, unseen(rule)))
+                first, later = first_and_later(partial(call, data(*shape), T))
+                cells.append(f"{first:.2g} s, {later * 1e3:,.{2 * (later < 0.1)}f} ms")
+        return name, 64 if x64 else 32, rule.__name__, *cells, *[""] * (3 - len(cells))
+
+    header = ["call", "bits", "shrinker", "eager", "jit", f"vmap over {members}"]
+    rows = itertools.starmap(row, itertools.product(DOORS, (False, True)))
+    table(f"First and later calls at d = {d:,}", header, rows)
+
+
+def small():
+    doors(10, 100, itertools.count())
+
+
+def large():
+    doors(10**7, 2, itertools.cycle([4, 5, 6, 7, 2, 3, 4, 0, 8, 9, 1, 0, 0, 1, 3, 4, 1, 0]))
+
+
+def main(parts=()):
+    for part in (start, rules, memory, small, large):
+        if not parts or part.__name__ in parts:
+            part()
+
+
+if __name__ == "__main__":
+    print(machine())
+    main(sys.argv[1:])

@@ -1,0 +1,85 @@
+"""SURE for each of many data sets, in bounded memory."""
+
+import dataclasses
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxstein._compile import under_trace
+from jaxstein._keywords import checks_keywords
+from jaxstein._sure.api import sure
+from jaxstein._sure.evaluate import compiled, evaluate, robust
+from jaxstein._sure.formula import Formula, Inputs
+from jaxstein._sure.noise import Gaussian, Poisson, noise_model
+from jaxstein._sure.request import prepare
+from jaxstein._sure.results import Sure
+from jaxstein._tracing.layout import Layout
+from jaxstein._tracing.stacks import as_stack, rows_of
+
+_WORK_PER_BATCH = 2**23
+
+
+@checks_keywords(sure)
+def sure_each(
+    f: Callable[..., Any],
+    stack: Any,
+    *args: Any,
+    sigma: Any = None,
+    noise: Gaussian | Poisson | None = None,
+    **options: Any,
+) -> Sure:
+    """`sure` for each data set in a list or along a first axis, a few at a time.
+
+    Memory does not grow with their number, so `stack` may be a `numpy.memmap`. The result's fields
+    gain a first axis, but for `estimate`, which is None. `options` are those of `sure`, and like
+    `sigma` they describe one data set.
+
+    >>> sure_each(lambda x: 0 * x, [[1, 2], [3, 4]], sigma=1).value.tolist()
+    [3.0, 23.0]
+    """
+    stack, count = as_stack(stack, "The data")
+    if not count:
+        raise ValueError("The data is empty.")
+    rows = partial(rows_of, stack, name="The data")
+    formula, inputs = prepare(f, Layout.of(rows(0)), args, noise_model(sigma, noise), **options)
+    if under_trace((stack, inputs)):
+        return compiled(formula, _all)(rows(slice(None)), inputs)
+    batch = _batch_size(formula, count)
+    parts = []
+    for start in range(0, count, batch):
+        indices = np.arange(start, start + batch).clip(max=count - 1)
+        part = jax.device_get(compiled(formula, _batch)(indices, rows(indices), inputs))
+        for index in indices[~np.isfinite(part.value)][:1]:
+            try:
+                evaluate(formula, rows(index), inputs)
+            except ValueError as error:
+                raise ValueError(f"In data set {index}: {error}") from None
+        parts.append(part)
+    return jax.tree.map(lambda *pieces: np.concatenate(pieces)[:count], *parts)
+
+
+def _batch_size(formula: Formula, count: int) -> int:
+    return max(1, min(_WORK_PER_BATCH // formula.shrinker.mean.work, count))
+
+
+def _all(formula: Formula, stack: Any, inputs: Inputs) -> Sure:
+    count = len(jax.tree.leaves(stack)[0])
+    return jax.lax.map(
+        lambda row: _one(formula, row[0], row[1], inputs),
+        (jnp.arange(count), stack),
+        batch_size=_batch_size(formula, count),
+    )
+
+
+def _one(formula: Formula, index: Any, x: Any, inputs: Inputs) -> Sure:
+    if inputs.key is not None:
+        inputs = inputs._replace(key=jax.random.fold_in(inputs.key, index))
+    return dataclasses.replace(robust(formula, x, inputs), estimate=None)
+
+
+def _batch(formula: Formula, indices: Any, rows: Any, inputs: Inputs) -> Sure:
+    return jax.vmap(lambda index, x: _one(formula, index, x, inputs))(indices, rows)
