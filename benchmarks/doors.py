@@ -4,8 +4,10 @@ Name parts to run only those, such as `python -m benchmarks.doors rules small`.
 """
 
 import itertools
+import os
 import subprocess
 import sys
+import tempfile
 from functools import partial
 
 import jax
@@ -14,11 +16,15 @@ import numpy as np
 
 import jaxstein as js
 from benchmarks.memory import peak_megabytes
-from benchmarks.rules import COORDINATEWISE, RULES
+from benchmarks.rules import COORDINATEWISE, RULES, elastic_net, keep_or_halve
 from benchmarks.timing import machine, once, race, table
 
 T = 1.25
 NUDGES = itertools.count(1)
+
+
+def sure(f, x, t):
+    return js.sure(f, x, t, sigma=1).value
 
 
 def each(f, x, t):
@@ -26,19 +32,20 @@ def each(f, x, t):
 
 
 def train(f, x, t):
-    steps = 200 if x.size < 1000 else 3
-    return js.train(f, jnp.stack([x, -x, x[::-1]]), t, sigma=1, steps=steps).params
+    examples, steps = jnp.stack([x, -x]) / 2, 200 if x.size < 1000 else 3
+    return js.train(f, examples, t, sigma=1, steps=steps).params
 
 
 def risk(f, x, t):
     return js.risk(f, x, t, sigma=1, replications=10_000 if x.size < 1000 else 4).value
 
 
-# Each door is a function of (f, x, t), and has the shrinkers that it takes in turn.
-SMOOTH = [f for f in RULES if f.__name__ != "keep_or_halve"]
+# Each door is a function of (f, x, t), and has the shrinkers that it accepts.
+SMOOTH = [f for f in RULES if f is not keep_or_halve]
 DOORS = {
-    "sure": (lambda f, x, t: js.sure(f, x, t, sigma=1).value, RULES),
+    "sure": (sure, RULES),
     "divergence": (lambda f, x, t: js.divergence(f, x, t).value, RULES),
+    "grad of sure": (lambda f, x, t: jax.grad(partial(sure, f, x))(t), SMOOTH),
     "sure_each": (each, RULES),
     "sure_error": (lambda f, x, t: js.sure_error(f, x, t, sigma=1).value, SMOOTH),
     "explain": (lambda f, x, t: js.explain(f, x, t, sigma=1), RULES),
@@ -66,10 +73,11 @@ def first_and_later(fn):
 
 
 def start():
-    code = (
-        "import time, jax; t = time.perf_counter(); import jaxstein; print(time.perf_counter() - t)"
-    )
-    seconds = min(float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(3))
+    code = "import jax, timeit; print(timeit.timeit('import jaxstein', number=1))"
+    with tempfile.TemporaryDirectory() as folder:  # For bytecode, which an installed package has.
+        command = [sys.executable, "-X", f"pycache_prefix={folder}", "-c", code]
+        env = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
+        seconds = min(float(subprocess.check_output(command, env=env)) for _ in range(4))
     x = data(10)
 
     def with_new_lambda():
@@ -114,18 +122,17 @@ def memory():
     )
 
 
-def doors(d, members, turns):
-    """With `turns`, a shrinker's place in its list."""
+def doors(d, members, choose):
+    """`choose(name)` gives the shrinker for each of a door's two rows."""
 
     def row(name, x64):
-        door, choices = DOORS[name]
-        rule, cells = choices[next(turns) % len(choices)], []
+        rule, cells = choose(name), []
+        ways = [(lambda call: call, (d,))]
+        if name not in EAGER_ONLY:
+            ways += [(jax.jit, (d,)), (partial(jax.vmap, in_axes=(0, None)), (members, d))]
         with jax.enable_x64(x64):
-            ways = [(lambda call: call, (d,))]
-            if name not in EAGER_ONLY:
-                ways += [(jax.jit, (d,)), (partial(jax.vmap, in_axes=(0, None)), (members, d))]
             for transform, shape in ways:
-                call = transform(partial(door, unseen(rule)))
+                call = transform(partial(DOORS[name][0], unseen(rule)))
                 first, later = first_and_later(partial(call, data(*shape), T))
                 cells.append(f"{first:.2g} s, {later * 1e3:,.{2 * (later < 0.1)}f} ms")
         return name, 64 if x64 else 32, rule.__name__, *cells, *[""] * (3 - len(cells))
@@ -135,12 +142,20 @@ def doors(d, members, turns):
     table(f"First and later calls at d = {d:,}", header, rows)
 
 
+def in_turn(rules):
+    """Each row takes the next shrinker that its door accepts."""
+    upcoming = itertools.cycle(rules)
+    return lambda name: next(rule for rule in upcoming if rule in DOORS[name][1])
+
+
 def small():
-    doors(10, 100, itertools.count())
+    doors(10, 100, in_turn(RULES))
 
 
 def large():
-    doors(10**7, 2, itertools.cycle([4, 5, 6, 7, 2, 3, 4, 0, 8, 9, 1, 0, 0, 1, 3, 4, 1, 0]))
+    """The calls that evaluate a shrinker many times get a cheap one."""
+    choose, many = in_turn(RULES[2:8]), ("grad of sure", "tune", "train", "risk", "exact_risk")
+    doors(10**7, 2, lambda name: elastic_net if name in many else choose(name))
 
 
 def main(parts=()):

@@ -110,7 +110,8 @@ def without_dead_nans(fn: Callable[..., Any], program: Program) -> Callable[...,
 def _guarded(step: Step, *operands: Any) -> list[Any]:
     """Where a result is not finite, differentiate the step at harmless operands instead."""
     if isinstance(step, Loop):
-        return step.iterate(operands, lambda _, a: (None, step.body(*a, apply=_guarded)), None)[1]
+        body = jax.checkpoint(lambda *a: step.body(*a, apply=_guarded), prevent_cse=False)
+        return step.iterate(operands, lambda _, inputs: (None, body(*inputs)), None)[1]
     results = step(*operands)
     if step.body or not (step.elementwise and step.outputs[0].inexact) or step.name in _HARMLESS:
         return results

@@ -31,7 +31,12 @@ MISSED = Stencil(
 
 
 def differenced(
-    stencil: Stencil, program: Program, x: Sequence[Array], params: Sequence[Any], h: Sequence[Any], fused: bool
+    stencil: Stencil,
+    program: Program,
+    x: Sequence[Array],
+    params: Sequence[Any],
+    h: Sequence[Any],
+    fused: bool,
 ) -> Response:
     """The response to a probe, with a step of `h` for each coordinate.
 

@@ -17,7 +17,7 @@ from jaxstein._divergence.probes import by_probes
 from jaxstein._divergence.structure.exact import Exact, exact_diagonal
 from jaxstein._divergence.structure.terms import Decline
 from jaxstein._tracing.constants import Constants, concretely
-from jaxstein._tracing.program import Program
+from jaxstein._tracing.program import Program, Step, Value, is_reshape
 
 _COLOURS = 16
 _KINK_STEP = 0.4
@@ -67,7 +67,7 @@ class Plan:
         for leaf, output in zip(program.inputs, program.outputs, strict=False):
             moving = program.reach([leaf])
             steps = (step for step in program.steps if not moving.isdisjoint(step.outputs))
-            if not all(step.elementwise and step.outputs[0].shape == leaf.shape for step in steps):
+            if not all(_keeps_places(step, leaf) for step in steps):
                 return False
             if count > 1 and moving.intersection(program.outputs) - {output}:
                 return False
@@ -146,6 +146,10 @@ class Plan:
         seen, _ = self._differences(*rule, x, params, probing)
         moved = [a + (b - lax.stop_gradient(b)) for a, b in zip(entries, seen, strict=True)]
         return found._replace(entries=moved)
+
+
+def _keeps_places(step: Step, leaf: Value) -> bool:
+    return (step.elementwise or is_reshape(step)) and step.outputs[0].size == leaf.size
 
 
 def make_plan(

@@ -72,7 +72,10 @@ def _summed(fn: Callable[[Array], Any], count: int, batch: int) -> Any:
 
     numbers = jnp.arange(count, dtype=jnp.int32).reshape(-1, batch)
     zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(fn, numbers[0, 0]))
-    return (add(zeros, numbers[0]) if batch == count else lax.scan(add, zeros, numbers))[0]
+    if batch == count:
+        return add(zeros, numbers[0])[0]
+    # Under `grad`, each batch is worked out again and not kept.
+    return lax.scan(jax.checkpoint(add, prevent_cse=False), zeros, numbers)[0]
 
 
 def colouring(x: Sequence[Array], count: int) -> list[Array]:

@@ -1,12 +1,14 @@
 """Help with the tangents that a `custom_jvp` with symbolic zeros takes and gives."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
+
+_MOST_FORWARD = 3
 
 
 def is_change(tangent: Any) -> bool:
@@ -30,4 +32,25 @@ def change_in(
     def at(changed: dict[int, Any]) -> Any:
         return fn(*tree.unflatten(changed.get(p, leaf) for p, leaf in enumerate(leaves)))
 
-    return jax.jvp(wrap(at), [{p: leaves[p] for p in changes}], [changes])[1]
+    def along(changes: dict[int, Any]) -> Any:
+        return jax.jvp(wrap(at), [{p: leaves[p] for p in changes}], [changes])[1]
+
+    if not _are_few_numbers(changes.values()):
+        return along(changes)
+    # Reverse mode would keep every intermediate array. Slopes found forwards need none.
+    slopes, sizes = [], []
+    for p, change in changes.items():
+        for index in np.ndindex(change.shape):
+            slopes.append(along({p: jnp.zeros(change.shape, change.dtype).at[index].set(1)}))
+            sizes.append(change[index])
+
+    def combined(*parts: Any) -> Any:
+        first, *rest = (a * size.astype(a.dtype) for a, size in zip(parts, sizes, strict=True))
+        return sum(rest, first)
+
+    return jax.tree.map(combined, *slopes)
+
+
+def _are_few_numbers(changes: Collection[Any]) -> bool:
+    real = all(jnp.issubdtype(change.dtype, jnp.floating) for change in changes)
+    return real and 0 < sum(change.size for change in changes) <= _MOST_FORWARD

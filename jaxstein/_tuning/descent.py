@@ -14,7 +14,7 @@ from jaxstein._sure.formula import Formula
 from jaxstein._sure.gaussian import GaussianFormula
 from jaxstein._tracing.layout import flatten, unflatten
 from jaxstein._tuning.line import minimise
-from jaxstein._tuning.objective import Objective, select
+from jaxstein._tuning.objective import Objective, can_fit_noise, select
 from jaxstein._tuning.parameters import Box
 from jaxstein._tuning.searches import Descent, Found
 from jaxstein._tuning.splitting import split
@@ -29,9 +29,9 @@ _PROBES = 2
 def descend(search: Descent, objective: Objective, box: Box) -> Found:
     count = box.start.size
     objective = dataclasses.replace(objective, formula=_for_steps(objective))
-    flexible, judge = count > max(_MANY, objective.size / 50), None
+    flexible, judge = can_fit_noise(count, objective.size), None
     if flexible and isinstance(objective.formula, GaussianFormula):
-        objective, judge = split(objective)  # The parameters are enough to fit the noise.
+        objective, judge = split(objective)
     start, units = _start(objective, box, flexible)
     rate, patience = (0.1, 1) if count <= _MANY else (0.03, 3)
     raw = objective.raw()

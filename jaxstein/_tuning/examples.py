@@ -36,6 +36,7 @@ class Examples:
         most = max(8, _HELD_COORDINATES // max(1, self.layout.size))
         order, held = rng.permutation(count), min(max(1, round(_HELD_SHARE * count)), most)
         self.held_out, self.free = self._rows(np.sort(order[:held])), order[held:]
+        self.held = held
         self.barred = set(_digests(self.held_out))
         self.queue = self.free[:0]
 

@@ -133,5 +133,10 @@ class Objective:
         return self.raw() / math.sqrt(self.size)
 
 
+def can_fit_noise(parameters: int, coordinates: int) -> bool:
+    """Whether so many parameters could lower SURE by fitting the noise in so much data."""
+    return parameters > max(64, coordinates / 50)
+
+
 def select(condition: Array, chosen: Any, other: Any) -> Any:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, other)

@@ -14,7 +14,6 @@ import numpy as np
 from jax import Array, lax
 
 from jaxstein._divergence.hashing import random_words
-from jaxstein._sure.gaussian import GaussianFormula
 from jaxstein._tracing.layout import total
 from jaxstein._tuning.objective import Objective
 
@@ -71,7 +70,5 @@ def split(objective: Objective) -> tuple[Objective, Callable[[Array], Array]]:
 def _noise_maker(objective: Objective) -> Callable[[Array], list[Array]]:
     """The map from a vector of unit variance to noise like the data's."""
     formula, inputs = objective.formula, objective.inputs
-    assert isinstance(formula, GaussianFormula)
-    root = jnp.linalg.cholesky(inputs.noise.covariance) if formula.correlated else None
-    zeros = formula.shrinker.layout.zeros()
+    zeros, root = formula.shrinker.layout.zeros(), formula.root(inputs)
     return lambda z: formula.sample(zeros, root, inputs, z, jax.random.key(0))[0]

@@ -25,10 +25,10 @@ class Pace(NamedTuple):
     def settled(self) -> Any:
         return self.cuts >= _CUTS
 
-    def after(self, value: Any, tolerance: Any, patience: int) -> "Pace":
+    def after(self, value: Any, tolerance: Any, patience: int, xp: Any = jnp) -> "Pace":
         gained = value < self.record - tolerance
-        stalls = jnp.where(gained, 0, self.stalls + 1)
-        record = jnp.where(gained, value, self.record)
+        stalls = xp.where(gained, 0, self.stalls + 1)
+        record = xp.where(gained, value, self.record)
         return Pace(record, stalls % patience, self.cuts + stalls // patience)
 
 

@@ -6,29 +6,26 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxstein._compile import under_trace
 from jaxstein._divergence.methods import Hutchinson, Method, Structured, require_count
 from jaxstein._keys import key_words
 from jaxstein._keywords import checks_keywords
-from jaxstein._progress import progress_bar
 from jaxstein._sure.api import sure
-from jaxstein._sure.evaluate import compiled, evaluate
 from jaxstein._sure.noise import Gaussian, Poisson, noise_model
 from jaxstein._tuning.examples import Examples
-from jaxstein._tuning.objective import prepare_open
+from jaxstein._tuning.fitting import Fitter
+from jaxstein._tuning.lookalikes import lookalikes
+from jaxstein._tuning.objective import can_fit_noise, prepare_open
 from jaxstein._tuning.parameters import Parameters
 from jaxstein._tuning.results import Trained
 from jaxstein._tuning.searches import require_optimizer
-from jaxstein._tuning.stepping import Pace
-from jaxstein._tuning.trainer import Judge, Start, Trainer
 from jaxstein._tuning.traits import Traits
 
 _JUDGE_PROBES = 8
-_PATIENCE = 120  # Steps without progress before they are shortened.
-_BATCH_COORDINATES = 2**15
+# Three standard errors of a SURE near the raw data's risk, as a share of it, for one coordinate.
+_DOUBT = 3 * math.sqrt(6)
 
 
 @checks_keywords(sure)
@@ -51,6 +48,8 @@ def train(
 
     Up to a fifth of the examples are held out. Their SURE is unbiased, because no step depends on
     their noise. Steps shorten each time it stalls, and the parameters that did best on it are kept.
+    A network that is not clearly better than the raw data by then is trained again, on made-up
+    examples of the same values in random places.
 
     Args:
         f: The estimator for one example, such as `lambda x, model: model(x)`.
@@ -74,8 +73,6 @@ def train(
         require_count("batch_size", batch_size)
     words = np.asarray(key_words(key))
     data, parameters = Examples(examples, np.random.default_rng(words)), Parameters.of(init)
-    size = batch_size or int(np.clip(_BATCH_COORDINATES // max(1, data.layout.size), 1, 32))
-    size = min(size, data.free.size)
     request_for = partial(
         prepare_open,
         *(f, data.layout, parameters, args, noise_model(sigma, noise)),
@@ -94,42 +91,22 @@ def train(
             request_for(method=Hutchinson(n))[0].formula for n in (1, _JUDGE_PROBES)
         )
 
-    trainer = Trainer(slots, optimizer, size)
-    state = compiled(formula, Start(trainer))(parameters.values)
-    advance = compiled(formula, trainer)
-    judge = partial(compiled(judging, Judge(trainer)), jax.device_put(data.held_out))
-    score, raw = map(float, judge(inputs, state.average))
-    if not math.isfinite(score):
-        for example in zip(*jax.tree.leaves(data.held_out), strict=True):
-            x = data.layout.tree.unflatten(example)
-            evaluate(formula, x, inputs)  # It raises, naming the cause.
+    fitter = Fitter(formula, judging, inputs, slots, optimizer, batch_size, progress)
+    fit = fitter.fit(data, parameters.values, steps)
+    doubt = _DOUBT * fit.raw / math.sqrt(data.held * data.layout.size)
+    flexible = can_fit_noise(slots.layout.size, data.free.size * data.layout.size)
+    if flexible and fit.score + doubt > fit.raw and (left := steps - fit.history["step"][-1]):
+        # The examples are too few to learn from, or to show that anything has been learnt.
+        second = fitter.fit(lookalikes(data, formula, inputs), parameters.values, left)
+        score, _ = fitter.judge(data.held_out, second.values)
+        if score < fit.score + doubt:
+            fit = second._replace(score=score, raw=fit.raw)
 
-    # A check comes before much can be memorised, and costs less than the steps before it.
-    held = len(jax.tree.leaves(data.held_out)[0])
-    interval = max(min(_PATIENCE // 3, 2 * data.free.size // size), 3 * held // size)
-    patience = max(3, _PATIENCE // interval)
-    best, pace, rows = (score, state.average), Pace(score), [(0, math.nan, score)]
-    with progress_bar(progress, total=steps, desc="Training", unit="step") as bar:
-        while (done := rows[-1][0]) < steps and not pace.settled:
-            values, factor = [], float(pace.factor)
-            for _ in range(min(interval, steps - done)):
-                state, value = advance(state, data.batch(size), inputs, factor, raw)
-                values.append(value)
-            score = float(judge(inputs, state.average)[0])
-            rows.append((done + len(values), float(np.mean(jax.device_get(values))), score))
-            best = (score, state.average) if score < best[0] else best
-            pace = pace.after(score, 1e-3 * max(min(abs(best[0]), raw), raw / 10), patience)
-            bar.set_postfix_str(f"held-out SURE {best[0]:.5g}, raw data {raw:.5g}", refresh=False)
-            bar.update(len(values))
-
-    if not (useful := best[0] < raw):
+    if not (useful := fit.score < fit.raw):
         warnings.warn(
-            f"Training found nothing better than the raw data: SURE {best[0]:.4g} on the held-out "
-            f"examples, against {raw:.4g}. Try more examples, or a model of the form x + g(x).",
+            f"Training found nothing better than the raw data: held-out SURE {fit.score:.4g}, "
+            f"against {fit.raw:.4g}. Try more examples, or a model of the form x + g(x).",
             stacklevel=3,
         )
-    columns = map(np.array, zip(*rows, strict=True))
-    history = dict(zip(("step", "training", "held_out"), columns, strict=True))
-    return Trained(
-        parameters.replaced(best[1]), best[0], raw, useful and bool(pace.settled), history
-    )
+    params = parameters.replaced(fit.values)
+    return Trained(params, fit.score, fit.raw, useful and fit.settled, fit.history)

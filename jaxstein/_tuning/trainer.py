@@ -30,13 +30,14 @@ class Trainer:
 
     slots: Slots
     optimizer: Any
-    batch_size: int
+    batch_size: int  # The most examples that are evaluated at once.
 
     def __call__(
         self, formula: Formula, state: State, batch: Any, inputs: Inputs, factor: Any, raw: Any
     ) -> tuple[State, Array]:
         def mean_sure(values: list[Array]) -> tuple[Array, Array]:
-            turns = state.turn * self.batch_size + jnp.arange(self.batch_size)
+            count = len(jax.tree.leaves(batch)[0])
+            turns = state.turn * count + jnp.arange(count)
             each, _ = jax.vmap(partial(self.sure, formula, inputs, values))(batch, turns)
             return each.mean() / (1 if self.optimizer else raw), each.mean()
 

@@ -67,6 +67,17 @@ def test_a_large_network_on_few_examples_is_better_than_the_raw_data(repeat):
     assert trained.converged
 
 
+def test_three_examples_leave_a_network_better_than_the_raw_data():
+    rng = np.random.default_rng(0)
+    theta = 4.0 * (rng.random((500, 32)) < 0.15)
+    noisy = theta + rng.standard_normal(theta.shape)
+    network = eqx.nn.MLP(32, 32, 128, 1, key=jax.random.key(0))
+
+    trained = js.train(apply, noisy[:3], network, sigma=1, steps=1200)
+
+    assert np.mean((jax.vmap(trained.params)(noisy) - theta) ** 2) < 0.9
+
+
 def test_a_flax_model():
     nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
 
