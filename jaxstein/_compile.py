@@ -9,6 +9,7 @@ import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
 from jaxstein._tracing.constants import concretely
+from jaxstein._tracing.program import Program
 from jaxstein._tracing.sums import apply_with_blocked_sums
 from jaxstein._tracing.walker import rewrite
 
@@ -23,6 +24,7 @@ _HASTY_OPTIONS: dict[str, Any] = {
     "xla_cpu_parallel_codegen_split_count": 1,
     "xla_cpu_use_fusion_emitters": False,
 }
+_WORTH_OPTIMISING = 3_000_000  # Of `Program.work`, for each step that is compiled.
 
 
 def is_traced(tree: Any) -> bool:
@@ -54,9 +56,14 @@ def plainly_tuned_jit(fn: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def hasty_jit(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """`jax.jit` outside any trace, for a small program that takes longer to compile than to run."""
+    """`jax.jit` outside any trace, for a program that takes longer to compile than to run."""
     on_cpu = jax.default_backend() == "cpu"
     return jax.jit(fn, compiler_options=_supported(**_HASTY_OPTIONS) if on_cpu else None)
+
+
+def is_light(program: Program, runs: int) -> bool:
+    """Whether optimising a program would take longer than it saves over so many runs."""
+    return runs * program.work < _WORTH_OPTIMISING * len(list(program.walk()))
 
 
 def compiler_options(*skipped_passes: str) -> dict[str, Any]:

@@ -5,11 +5,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
+from jaxstein._compile import hasty_jit
+
 
 def jacobian(f, x, *args):
     """The dense Jacobian over flattened real data."""
     flat, unravel = ravel_pytree(x)
-    return jax.jit(jax.jacfwd(lambda v: ravel_pytree(f(unravel(v), *args))[0]))(flat)
+    return hasty_jit(jax.jacfwd(lambda v: ravel_pytree(f(unravel(v), *args))[0]))(flat)
 
 
 def draws(theta, count, sigma=1.0, seed=0):

@@ -83,7 +83,7 @@ def towards_the_mean(x):
 @pytest.mark.parametrize(
     ("f", "method", "name"),
     [
-        (jnp.sqrt, None, "structured"),
+        (lambda x: jnp.sqrt(x.reshape(2, 4)).ravel(), None, "structured"),
         (zoo.hard, None, "structured"),
         (towards_the_mean, None, "jacfwd"),
         (towards_the_mean, js.Hutchinson(2), "hutchinson"),

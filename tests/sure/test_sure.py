@@ -152,6 +152,21 @@ def test_the_gradient_of_a_smooth_shrinker_is_exact():
     chex.assert_trees_all_close(found, expected, rtol=1e-5)
 
 
+def test_a_gradient_needs_little_memory_and_is_the_same_in_one_number_as_in_many():
+    def limited(x, t):
+        return x - jnp.clip((x - x.mean()) / 2, -t.mean(), t.mean())
+
+    x = jnp.asarray(2 * zoo.normals(4096))
+    slope = jax.jit(jax.grad(lambda t, x: js.sure(limited, x, t, sigma=1.0, key=0).value))
+
+    found = []
+    for t in jnp.ones(1), jnp.ones(8):
+        run = slope.lower(t, x).compile()
+        assert run.memory_analysis().temp_size_in_bytes < 80 * x.nbytes
+        found.append(run(t, x).sum())
+    assert found[0] == pytest.approx(found[1], rel=1e-3)
+
+
 def test_pytrees_take_a_prefix_of_sigmas_and_return_extras():
     x = {"a": X, "b": [X[:2] + 1j, X.reshape(2, 2)]}
 

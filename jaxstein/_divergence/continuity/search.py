@@ -10,15 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxstein._compile import hasty_jit, under_trace
+from jaxstein._compile import hasty_jit, is_light, under_trace
 from jaxstein._divergence.continuity.observing import apply_with_an_end, observe
 from jaxstein._divergence.continuity.switches import Suspects
 from jaxstein._tracing.layout import flatten, unflatten
 
+DRAWS = 6  # The sets of parameters that a thorough search is run for.
 _EVALUATIONS = 35  # For each path, roughly.
 _PATHS_PER_SWITCH = 32
 _BUDGET = 100_000_000  # Of `Program.work`, for one search.
-_WORTH_OPTIMISING = 500_000  # Of work for each step. Below it, optimising takes longer.
 _SCALES = (1.0, 3.0, 0.3, 10.0)
 
 
@@ -49,13 +49,12 @@ class Search:
         self.eps = max(float(jnp.finfo(leaf.dtype).eps) for leaf in self.leaves)
         self.dtype = jnp.result_type(*(leaf.dtype for leaf in self.leaves))
         switches = max(1, len(suspects.switches))
-        work = _EVALUATIONS * suspects.program.work * switches
-        affordable = _BUDGET // work
+        affordable = _BUDGET // (_EVALUATIONS * suspects.program.work * switches)
         self.thorough = affordable >= _PATHS_PER_SWITCH
         each = int(np.clip(affordable, 2, _PATHS_PER_SWITCH))
         self._paths = cache(lambda: _paths(each, switches, self.size))
         self._traced = jax.jit(self._findings)
-        light = each * work < _WORTH_OPTIMISING * len(list(suspects.program.walk()))
+        light = is_light(suspects.program, DRAWS * _EVALUATIONS * each * switches)
         self._eager = hasty_jit(self._findings) if light else self._traced
 
     def __call__(self, params: Sequence[Any], scales: Any) -> Findings:

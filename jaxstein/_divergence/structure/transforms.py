@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxstein._compile import hasty_jit, is_light
 from jaxstein._divergence.structure.basis import Block, Cut, real_parts
 from jaxstein._divergence.structure.measuring import measured_blocks
 from jaxstein._divergence.structure.terms import Decline
@@ -15,6 +16,7 @@ from jaxstein._tracing.constants import Constants, concretely
 from jaxstein._tracing.primitives import LINEAR, MOVEMENTS, PRODUCTS
 from jaxstein._tracing.program import Program, Step, Value
 
+_SENDINGS = 500  # Roughly the most test vectors that a transform takes.
 _REARRANGING = MOVEMENTS.keys() - {"reshape", "squeeze", "broadcast_in_dim"} | {
     "conv_general_dilated"
 }
@@ -88,7 +90,8 @@ def fixed_transform(
     def unscaled(step: Step, *operands: Any) -> list[Any]:
         return [operands[1 - factors[step]]] if step in factors else step(*operands)
 
-    round_trip = jax.jit(functools.partial(cut.round_trip, apply=unscaled))
+    jit: Any = hasty_jit if is_light(both, _SENDINGS) else jax.jit
+    round_trip = jit(functools.partial(cut.round_trip, apply=unscaled))
     blanks = concretely(lambda: [jnp.zeros(end.shape, end.dtype) for _, _, end in ends])
 
     def send(end: int, vector: np.ndarray) -> list[np.ndarray]:
