@@ -61,9 +61,9 @@ def hasty_jit(fn: Callable[..., Any]) -> Callable[..., Any]:
     return jax.jit(fn, compiler_options=_supported(**_HASTY_OPTIONS) if on_cpu else None)
 
 
-def is_light(program: Program, runs: int) -> bool:
-    """Whether optimising a program would take longer than it saves over so many runs."""
-    return runs * program.work < _WORTH_OPTIMISING * len(list(program.walk()))
+def break_even(program: Program) -> int:
+    """The evaluations after which optimising a program has saved as much time as it took."""
+    return _WORTH_OPTIMISING * len(list(program.walk())) // program.work
 
 
 def compiler_options(*skipped_passes: str) -> dict[str, Any]:

@@ -7,24 +7,27 @@ from typing import Any
 
 
 class Cache:
-    """A mapping that forgets its least recently used entries."""
+    """A mapping that forgets its least recently used entries once they weigh over `capacity`."""
 
     def __init__(self, capacity: int) -> None:
-        self._capacity = capacity
-        self._entries: OrderedDict[Hashable, Any] = OrderedDict()
+        self._room = capacity
+        self._entries: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
         self._lock = threading.RLock()
 
     def get(self, key: Hashable) -> Any:
         with self._lock:
-            if (entry := self._entries.get(key)) is not None:
-                self._entries.move_to_end(key)
-            return entry
+            if (found := self._entries.get(key)) is None:
+                return None
+            self._entries.move_to_end(key)
+            return found[0]
 
-    def keep(self, key: Hashable, entry: Any) -> Any:
+    def keep(self, key: Hashable, entry: Any, weight: int = 1) -> Any:
         """Store `entry` unless the key has one already, and return the one that is stored."""
         with self._lock:
-            entry = self._entries.setdefault(key, entry)
-            self._entries.move_to_end(key)
-            if len(self._entries) > self._capacity:
-                self._entries.popitem(last=False)
+            if (stored := self.get(key)) is not None:
+                return stored
+            self._entries[key] = entry, weight
+            self._room -= weight
+            while self._room < 0:
+                self._room += self._entries.popitem(last=False)[1][1]
             return entry

@@ -126,7 +126,7 @@ class _Call(NamedTuple):
                 entry = _NEEDS_VALUES
             # Tracing may itself change what `f` reads, so the key is taken again.
             if (key := self.key()) is not None:
-                _TRACES.keep(key, entry)
+                _TRACES.keep(key, entry, 1 if entry is _NEEDS_VALUES else _weight(entry[1]))
         if entry is _NEEDS_VALUES:
             return entry
         return Bound(entry[0], [*self.params(), *entry[1]], self.resized)
@@ -192,6 +192,11 @@ class _Call(NamedTuple):
                 lambda: [a if isinstance(a, Array) else jnp.array(a) for a in captured]
             )
         return _SHRINKERS.keep(key, Shrinker(program, *parts, filled, fixes_sigma)), captured
+
+
+def _weight(captured: Sequence[Any]) -> int:
+    """So that the traces keep at most 256 MB of arrays alive, or else those of the last four."""
+    return min(1 + sum(array.nbytes for array in captured) // 2**21, 32)
 
 
 def _kind(leaf: Any) -> Any:

@@ -1,10 +1,12 @@
 """A call compiles once, and never answers for a function that has since changed."""
 
 import functools
+import gc
 import math
 import subprocess
 import sys
 import types
+import weakref
 
 import chex
 import jax
@@ -13,6 +15,8 @@ import numpy as np
 import pytest
 
 import jaxstein as js
+from jaxstein._tracing import shrinker
+from jaxstein._tracing.cache import Cache
 
 X = jnp.array([1.0, 2, 2, 4])
 FACTOR = 0.5
@@ -55,6 +59,19 @@ def test_fresh_lambdas_and_partials_share_a_program(compilations):
     compilations.clear()
     run(2.0)
     assert not compilations
+
+
+def test_fresh_lambdas_do_not_pile_up_their_large_arrays(monkeypatch):
+    monkeypatch.setattr(shrinker, "_TRACES", Cache(8))
+
+    def run(k):
+        table = jax.device_put(np.full(2**20, k, np.float32))
+        assert float(js.divergence(lambda x: table[0] * x, X)) == 4 * k
+        return weakref.ref(table)
+
+    tables = [run(k) for k in range(6)]
+    gc.collect()
+    assert [table() is not None for table in tables] == [False] * 4 + [True] * 2
 
 
 def test_a_changed_global_is_seen(monkeypatch):

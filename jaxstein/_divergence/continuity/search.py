@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxstein._compile import hasty_jit, is_light, under_trace
+from jaxstein._compile import break_even, hasty_jit, under_trace
 from jaxstein._divergence.continuity.observing import apply_with_an_end, observe
 from jaxstein._divergence.continuity.switches import Suspects
 from jaxstein._tracing.layout import flatten, unflatten
@@ -53,12 +53,15 @@ class Search:
         self.thorough = affordable >= _PATHS_PER_SWITCH
         each = int(np.clip(affordable, 2, _PATHS_PER_SWITCH))
         self._paths = cache(lambda: _paths(each, switches, self.size))
-        self._traced = jax.jit(self._findings)
-        light = is_light(suspects.program, DRAWS * _EVALUATIONS * each * switches)
-        self._eager = hasty_jit(self._findings) if light else self._traced
+        self._optimised, self._hasty = jax.jit(self._findings), hasty_jit(self._findings)
+        runs = break_even(suspects.program) // (_EVALUATIONS * each * switches)
+        self._hasty_runs = runs if runs >= DRAWS else 0
 
     def __call__(self, params: Sequence[Any], scales: Any) -> Findings:
-        run = self._traced if under_trace(params) else self._eager
+        """Most searches run a few times, but one that checks each new parameter runs on and on."""
+        run = self._optimised
+        if self._hasty_runs > 0 and not under_trace(params):
+            run, self._hasty_runs = self._hasty, self._hasty_runs - 1
         return run(self._paths(), list(params), scales)
 
     def _findings(self, paths: _Paths, params: Sequence[Any], scales: Array) -> Findings:

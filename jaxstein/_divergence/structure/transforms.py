@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxstein._compile import hasty_jit, is_light
+from jaxstein._compile import break_even, hasty_jit
 from jaxstein._divergence.structure.basis import Block, Cut, real_parts
 from jaxstein._divergence.structure.measuring import measured_blocks
 from jaxstein._divergence.structure.terms import Decline
@@ -90,7 +90,7 @@ def fixed_transform(
     def unscaled(step: Step, *operands: Any) -> list[Any]:
         return [operands[1 - factors[step]]] if step in factors else step(*operands)
 
-    jit: Any = hasty_jit if is_light(both, _SENDINGS) else jax.jit
+    jit: Any = hasty_jit if break_even(both) > _SENDINGS else jax.jit
     round_trip = jit(functools.partial(cut.round_trip, apply=unscaled))
     blanks = concretely(lambda: [jnp.zeros(end.shape, end.dtype) for _, _, end in ends])
 
