@@ -59,7 +59,8 @@ def load(path: Path) -> list[Stage]:
 
 def save(path: Path, stages: list[Stage]) -> None:
     """Replace the file in one step, so that a kill leaves either the old one or the new."""
-    entries, arrays = [], {}
+    entries = []
+    arrays: dict[str, Any] = {}
     for index, stage in enumerate(stages):
         marks = stage._asdict()
         done, target, moments = marks.pop("state")

@@ -74,4 +74,4 @@ def _from_every_host(arrays: Any) -> list[Any]:
     leaves, tree = jax.tree.flatten(arrays)
     record = np.array(tuple(leaves), [("", leaf.dtype, leaf.shape) for leaf in leaves])
     rows = np.asarray(process_allgather(np.frombuffer(record.tobytes(), np.uint8)))
-    return [tree.unflatten(list(row)) for row in rows.view(record.dtype)[:, 0]]
+    return [jax.tree.unflatten(tree, list(row)) for row in rows.view(record.dtype)[:, 0]]

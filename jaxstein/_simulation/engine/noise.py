@@ -53,7 +53,11 @@ def _normal_pairs(plan: Plan, key: Array, high: Array, counters: Callable[[], Wo
     A CPU runs several short passes faster than one long one, whose chain of dependent operations
     leaves it waiting. A pass has a single output, so pairs travel as complex numbers.
     """
-    stored = functools.partial(_stored, high) if plan.on_cpu else lambda compute: compute()
+    stored = (
+        functools.partial(_stored, lax.optimization_barrier(high))
+        if plan.on_cpu
+        else lambda compute: compute()
+    )
 
     def packed_words(purpose: Purpose) -> Array:
         words = random_words(key, purpose, high, counters())

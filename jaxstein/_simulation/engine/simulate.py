@@ -94,7 +94,7 @@ def _summarise_on_host(job: Job, state: State, controls: Controls) -> Summary:
         for case in zip(*state.moments, strict=True)
     ]
     found = _shaped(plan, jax.tree.map(lambda *cases: np.array(cases), *each))
-    failures, heavy_tailed = np.int64(np.rint(found.failures)), found.heavy_tailed
+    failures, heavy_tailed = np.rint(found.failures).astype(np.int64), found.heavy_tailed
     if not plan.shape:
         failures, heavy_tailed = failures.item(), heavy_tailed.item()
     return dataclasses.replace(

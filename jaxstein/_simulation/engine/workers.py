@@ -53,8 +53,8 @@ class Job:
     def identity(self) -> bytes:
         """Equal for the same computation on the same inputs, with the same software."""
         plan, zero = dataclasses.replace(self.plan, batch=1), np.uint32(0)
-        batch = jax.jit(lambda *given: evaluate_batch(plan, plan.statistic, *given, (zero, zero)))
-        text = batch.lower(self.params, self.key).as_text()
+        batch = jax.jit(functools.partial(evaluate_batch, plan, plan.statistic))
+        text = batch.lower(self.params, self.key, (zero, zero)).as_text()
         contents = [digest(leaf) for leaf in jax.tree.leaves((self.params, self.key))]
         return hashlib.sha256(repr((text, self.cross, contents)).encode()).digest()
 
@@ -101,11 +101,11 @@ class Job:
         """The program, and how many launches fit in memory. Threads inherit no JAX settings."""
         plan, name = self.plan, (self.cross, self.devices)
         if name not in plan.programs:
-            program = jax.jit(sharded_chunks(plan, self.cross, _replicated(self.devices).mesh))
-            lowered = program.lower(*self._inputs, np.zeros((len(self.devices), 3), np.uint32))
+            sharded = jax.jit(sharded_chunks(plan, self.cross, _replicated(self.devices).mesh))
+            lowered = sharded.lower(*self._inputs, np.zeros((len(self.devices), 3), np.uint32))
             options = compiler_options(*_SKIPPED_PASSES) if plan.on_cpu else None
             program = lowered.compile(options)
-            sizes = program.memory_analysis()
+            sizes: Any = program.memory_analysis()
             copies = len(self.devices) if plan.on_cpu else 1
             each = copies * (sizes.temp_size_in_bytes + sizes.output_size_in_bytes)
             memory.require(each + sizes.argument_size_in_bytes, "One batch of this simulation")
