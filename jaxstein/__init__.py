@@ -8,10 +8,12 @@ from jaxstein._simulation.problems import Problem
 from jaxstein._simulation.quadrature.api import ExactRisk, exact_risk
 from jaxstein._simulation.results import Risk
 from jaxstein._simulation.risk import risk
+from jaxstein._studies.compare import compare
+from jaxstein._studies.comparison import Comparison
 from jaxstein._sure.api import divergence, sure, sure_each
 from jaxstein._sure.error import SureError, sure_error
 from jaxstein._sure.explain import Explanation, explain
-from jaxstein._sure.noise import Gaussian, Poisson
+from jaxstein._sure.noise import Gaussian, Noise, Poisson
 from jaxstein._sure.results import Divergence, Sure
 from jaxstein._sure.sigma import estimate_sigma
 from jaxstein._tuning.results import Trained, Tuned
@@ -22,6 +24,7 @@ from jaxstein._tuning.tune import tune
 __version__ = "0.1.0"
 
 __all__ = [
+    "Comparison",
     "Descent",
     "Divergence",
     "ExactRisk",
@@ -32,6 +35,7 @@ __all__ = [
     "Jacfwd",
     "Lemma",
     "LinearSolve",
+    "Noise",
     "Poisson",
     "Problem",
     "Risk",
@@ -42,6 +46,7 @@ __all__ = [
     "SureError",
     "Trained",
     "Tuned",
+    "compare",
     "custom_divergence",
     "divergence",
     "estimate_sigma",

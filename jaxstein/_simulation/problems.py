@@ -1,7 +1,7 @@
 """What a simulation is run on: a fixed θ, or a function that draws one for each replication."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -9,20 +9,16 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxstein._sure.formula import Formula, Inputs
-from jaxstein._tracing.cache import Cache
 from jaxstein._tracing.constants import concretely, is_concrete
+from jaxstein._tracing.function import Function, as_function
 from jaxstein._tracing.layout import as_arrays
-from jaxstein._tracing.program import Program
 from jaxstein._tracing.shrinker import parameters
-from jaxstein._tracing.walker import fingerprint, trace
-
-_PROGRAMS = Cache(64)  # So that functions which do the same thing share compiled code.
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Problem:
-    """A true mean with what goes with it, for `js.risk` in place of `theta`.
+    """A true mean with what goes with it, for `js.risk` and `js.compare` in place of `theta`.
 
     Attributes:
         theta: The true mean.
@@ -46,62 +42,64 @@ def as_problem(theta: Any) -> Problem:
     return Problem(as_arrays(problem.theta, "theta"), sigma, tuple(problem.args))
 
 
-def is_random(theta: Any) -> bool:
-    """Whether `theta` is a function of a key. Raise if it needs anything else."""
+def is_random(theta: Any, filled: Collection[str] = ()) -> bool:
+    """Whether `theta` is a function of a key. Raise if it needs more than that and `filled`."""
     if not callable(theta):
         return False
     named = parameters(theta, -1)
-    if missing := [name for name, required in named.items() if required and name != "key"]:
+    if missing := [n for n, required in named.items() if required and n not in ("key", *filled)]:
         raise TypeError(
             f"theta is a function, and nothing fills its parameter `{missing[0]}`. For a random "
-            "theta, name the parameter `key`."
+            "theta, name the parameter `key`. In js.compare, make it an axis of the grid."
         )
     return "key" in named
 
 
 @dataclasses.dataclass(frozen=True)
 class Redraw:
-    """How to put a fresh draw in the places that an example holds in a mean and its inputs."""
+    """How to put a fresh draw in the places that an example holds in a pytree."""
 
-    program: Program  # From a key and the captured arrays to the arrays that were drawn.
-    places: tuple[int | None, ...]  # For each leaf of (mean, inputs), which of those it is.
+    function: Function  # From a key to the arrays that were drawn.
+    places: tuple[int | None, ...]  # For each leaf of the pytree, which of those it is.
 
     def __call__(self, captured: Sequence[Any], key: Array, tree: Any) -> Any:
-        drawn, (leaves, structure) = self.program(key, *captured), jax.tree.flatten(tree)
+        drawn, (leaves, structure) = self.function(captured, key), jax.tree.flatten(tree)
         pairs = zip(leaves, self.places, strict=True)
         return jax.tree.unflatten(structure, [a if p is None else drawn[p] for a, p in pairs])
 
 
 class Sampler:
-    """A traced function of a key, and one `example` of what it returns.
+    """A traced function of a key and of `named` values, and one `example` of what it returns.
 
     A request is prepared once, for the example. Its arrays are then found again among the request's
     inputs, by identity, which shows what to replace in each replication.
     """
 
-    def __init__(self, draw: Callable[[Array], Any]) -> None:
+    def __init__(self, draw: Callable[..., Any], named: Mapping[str, Any]) -> None:
         seen: dict[str, Any] = {}
 
-        def flat(key: Array) -> list[Array]:
-            leaves, seen["tree"] = jax.tree.flatten(draw(key))
+        def flat(key: Array, /, **named: Any) -> list[Array]:
+            leaves, seen["tree"] = jax.tree.flatten(draw(key, **named))
             seen["fixed"] = [leaf if is_concrete(leaf) else None for leaf in leaves]
             return [leaf for leaf in leaves if not is_concrete(leaf)]
 
         key = concretely(lambda: jax.random.key(0, impl="threefry2x32"))
-        program, self.captured = trace(flat, key)
-        self.program, run = _PROGRAMS.keep(fingerprint(program), (program, jax.jit(program)))
-        self.drawn = [jnp.copy(array) for array in run(key, *self.captured)]
+        self.function, self.captured = as_function(flat, [key], named)
+        self.drawn = [jnp.copy(array) for array in self.function.compiled(self.captured, key)]
         rest = iter(self.drawn)
         self.example = seen["tree"].unflatten(next(rest) if a is None else a for a in seen["fixed"])
+        self._positions = {id(array): index for index, array in enumerate(self.drawn)}
 
-    def redraw(self, formula: Formula, problem: Problem, mean: Any, inputs: Inputs) -> Redraw:
-        position = {id(array): index for index, array in enumerate(self.drawn)}
-        read = [problem.args, *(getattr(problem, name) for name in formula.shrinker.filled)]
+    def require_passed(self, formula: Formula, problem: Problem, inputs: Inputs) -> None:
+        """Raise unless all that was drawn for a shrinker is among its parameters."""
+        read = [problem.args, *(getattr(problem, name, None) for name in formula.shrinker.filled)]
         passed = set(map(id, inputs.params))
-        if any(id(a) in position and id(a) not in passed for a in jax.tree.leaves(read)):
+        if any(id(a) in self._positions and id(a) not in passed for a in jax.tree.leaves(read)):
             raise TypeError(
                 "f reads the values of its arguments in Python, so they cannot be random. Use "
                 "jnp.where in place of `if`, and pass sizes as integers."
             )
-        places = (position.get(id(leaf)) for leaf in jax.tree.leaves((mean, inputs)))
-        return Redraw(self.program, tuple(places))
+
+    def redraw(self, tree: Any) -> Redraw:
+        places = (self._positions.get(id(leaf)) for leaf in jax.tree.leaves(tree))
+        return Redraw(self.function, tuple(places))

@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 
 from jaxstein._sure.results import Scalar, show
 from jaxstein._tracing.constants import is_concrete
@@ -19,7 +19,7 @@ class Mean(Scalar):
     stderr: Any
 
     def __repr__(self) -> str:
-        return f"Mean({show(self.value, self.stderr)})"
+        return f"Mean({_shown(self.value, self.stderr)})"
 
 
 @jax.tree_util.register_dataclass
@@ -46,17 +46,21 @@ class Coordinates:
 class Risk(Scalar):
     """A simulated risk.
 
+    With `statistic=`, it is the mean of that. The value, standard errors, failures and tails then
+    have the statistic's form, such as a dict of arrays.
+
     Attributes:
         value: The best estimate of the risk, sharpened by control variates unless they are off.
         stderr: Its standard error.
         loss: The plain mean of the loss.
-        sure: The plain mean of SURE, or None with `sure=False`.
+        sure: The plain mean of SURE, or None if it was not used.
         replications: How many were run.
         failures: How many of them were not finite. The means are over the others.
         heavy_tailed: Whether the loss seems to have infinite variance, so that `stderr` is too
             small and the risk may be infinite.
+        values: With `per_replication=True`, each one's loss, along a first axis.
         coordinates: With `per_coordinate=True`, each one's risk, squared bias and variance.
-        method: How SURE was found, or None with `sure=False`.
+        method: How SURE was found, or None if it was not used.
         device: What ran it.
     """
 
@@ -67,14 +71,29 @@ class Risk(Scalar):
     replications: Any
     failures: Any
     heavy_tailed: Any
+    values: Any
     coordinates: Coordinates | None
     method: str | None = dataclasses.field(metadata={"static": True})
     device: str = dataclasses.field(metadata={"static": True})
 
     def __repr__(self) -> str:
-        notes = [show(self.value, self.stderr)]
-        if is_concrete(self.value) and not jnp.ndim(self.value):
+        notes = [_shown(self.value, self.stderr)]
+        if all(map(is_concrete, jax.tree.leaves(self))) and not np.ndim(self.replications):
+            failures, heavy_tailed = map(_largest, (self.failures, self.heavy_tailed))
             notes.append(f"{int(self.replications):,} replications")
-            notes += [f"{int(self.failures):,} FAILED and left out"] * bool(self.failures)
-            notes += ["HEAVY-TAILED: the error is understated"] * bool(self.heavy_tailed)
+            notes += [f"{failures:,} FAILED and left out"] * bool(failures)
+            notes += ["HEAVY-TAILED: the error is understated"] * heavy_tailed
         return f"Risk({', '.join(notes)})"
+
+
+def _shown(value: Any, stderr: Any) -> str:
+    """Each array of a pytree, by its name if it has one."""
+    pairs = zip(jax.tree.leaves_with_path(value), jax.tree.leaves(stderr), strict=True)
+    return ", ".join(
+        f"{jax.tree_util.keystr(path, simple=True, separator='.')}={show(leaf, error)}".lstrip("=")
+        for (path, leaf), error in pairs
+    )
+
+
+def _largest(tree: Any) -> int:
+    return max(int(np.max(np.asarray(leaf), initial=0)) for leaf in jax.tree.leaves(tree))

@@ -2,26 +2,28 @@
 
 import dataclasses
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
+import numpy as np
+from jax import Array
 
 from jaxstein._compile import is_traced
 from jaxstein._divergence.methods import Method
-from jaxstein._simulation.coordinates import decomposed
-from jaxstein._simulation.engine.entries import simulate_entries
+from jaxstein._simulation.engine.monitor import Monitor
 from jaxstein._simulation.engine.simulate import simulate
-from jaxstein._simulation.problems import Problem, Sampler, as_problem, is_random
-from jaxstein._simulation.replication import Errors, Replication, Sampling, checked
+from jaxstein._simulation.engine.stopping import checked_limit
+from jaxstein._simulation.engine.summary import Controls
+from jaxstein._simulation.experiment import Experiment, Options, as_truth, set_up
+from jaxstein._simulation.gradients import alarms
+from jaxstein._simulation.replication import Replication, Scene, is_unbiased, noise_controls
 from jaxstein._simulation.results import Mean, Risk
-from jaxstein._sure.diagnosis import bad_input, bad_shrinker
-from jaxstein._sure.evaluate import compiled
-from jaxstein._sure.loss import as_operator
-from jaxstein._sure.noise import Gaussian, Poisson, noise_model
-from jaxstein._sure.request import prepare
-from jaxstein._tracing.constants import is_concrete
-from jaxstein._tracing.layout import Layout, as_arrays
+from jaxstein._simulation.statistic import shaped
+from jaxstein._simulation.values import each_coordinate, each_replication, require_room
+from jaxstein._sure.diagnosis import bad_shrinker
+from jaxstein._sure.noise import Gaussian, Noise, Poisson
+from jaxstein._tracing.constants import promoting
 
 
 def risk(
@@ -29,10 +31,12 @@ def risk(
     theta: Any,
     *args: Any,
     sigma: Any = None,
-    noise: Gaussian | Poisson | None = None,
+    noise: Gaussian | Poisson | Noise | None = None,
     replications: int | float | None = None,
     tolerance: float | None = None,
     key: Any = 0,
+    statistic: Callable[..., Any] | None = None,
+    per_replication: bool = False,
     per_coordinate: bool = False,
     controls: bool = True,
     sure: bool = True,
@@ -41,6 +45,8 @@ def risk(
     operator: Any = None,
     projected: bool = False,
     has_aux: bool = False,
+    checkpoint: Any = None,
+    progress: bool | None = None,
 ) -> Risk:
     """Simulate E‖f(x, *args) − θ‖² for x = θ + noise, in constant memory and on every core.
 
@@ -49,12 +55,18 @@ def risk(
             are given the noise level and, for an oracle, the truth.
         theta: The true mean: an array or a pytree of arrays, or a `Problem`. For a Bayes risk, a
             JAX function that draws one of those for each replication from its parameter `key`.
+        noise: In place of `sigma`, a model as for `sure`, or `Noise(sampler)` for your own.
         replications: How many to run or, with `tolerance`, the most to run.
         tolerance: Run until the standard error is this small. Not under `jit`, `vmap` or `grad`.
         key: A JAX key or an integer. It fixes the noise, whatever the batch size and devices.
+        statistic: A JAX function of (estimate, x, theta) to average in place of the squared error.
+            It may return an array or a dict, and the result's fields then have that form.
+        per_replication: Whether to give `.values` too. It takes a second pass over the draws.
         per_coordinate: Whether to give `.coordinates` too. It takes a second pass over the draws.
         controls: Whether to lower the variance by quantities whose mean is known to be 0.
         sure: Whether to average SURE too. Leaving it out saves time where it is not exact.
+        checkpoint: A file in which to keep the run's state, and from which to resume it.
+        progress: Whether to show a bar. By default long runs do, on a terminal or in a notebook.
 
     The other arguments are those of `sure`.
 
@@ -62,84 +74,98 @@ def risk(
     >>> round(float(found), 2)
     2.0
     """
-    operator = as_operator(operator)
-
-    def with_mean(given: Any) -> tuple[Problem, Any]:
-        problem = as_problem(given)
-        if not operator:
-            return problem, problem.theta
-        return problem, as_arrays(operator(jax.tree.map(jnp.asarray, problem.theta)), "theta")
-
-    sampler = Sampler(lambda key: with_mean(theta(key=key))) if is_random(theta) else None
-    problem, mean = sampler.example if sampler else with_mean(theta() if callable(theta) else theta)
-    layout, model = Layout.of(mean), _noise_model(problem, sigma, noise)
-    formula, inputs = prepare(
-        *(f, layout, (*problem.args, *args), model),
+    limit = checked_limit(replications, tolerance)
+    options = Options(
+        sigma=sigma,
+        noise=noise,
+        statistic=statistic,
+        per_coordinate=per_coordinate,
+        controls=controls,
+        sure=sure,
         method=method,
         weights=weights,
         operator=operator,
         projected=projected,
         has_aux=has_aux,
-        repeated=True,
-        by_name={"theta": problem.theta},
     )
-    if per_coordinate and formula.settings.metric:
-        raise ValueError("per_coordinate needs a loss with one weight for each coordinate.")
-    leaves, root, usable = compiled(formula, checked)(mean, inputs)
-    if is_concrete(usable) and not usable:
-        raise ValueError(bad_input(formula, mean, inputs, "theta"))
-
-    sampling = Sampling(
-        formula, sampler.redraw(formula, problem, mean, inputs) if sampler else None
-    )
-    params = (sampler.captured, mean) if sampler else leaves, root, inputs
-    replication = Replication(sampling, sure, controls and isinstance(model, Gaussian))
-    draws: dict[str, Any] = {
-        "size": layout.size if isinstance(model, Gaussian) else 0,
-        "dtype": jnp.result_type(*layout.leaves),
-        "key": key,
-    }
-    found = simulate(
-        replication,
-        params,
-        **draws,
-        replications=replications,
-        tolerance=tolerance,
-        controls=replication.controls() if controls else (),
-    )
-    coordinates = None
-    if per_coordinate:
-        count = int(replications or 0) if tolerance is None else found.replications
-        errors = simulate_entries(Errors(sampling), params, **draws, replications=count)
-        coordinates = decomposed(errors, layout)
-    if is_traced((found, params)):
-        alarm = formula.gradient_alarm(params, inputs.flawed)
-        coordinates = jax.tree.map(lambda array: array + alarm, coordinates)
-        found = dataclasses.replace(found, value=found.value + alarm, means=found.means + alarm)
-    elif found.failures == found.replications:
-        nearby = [
-            leaf + unit / 3
-            for leaf, unit in zip(leaves, formula.units(leaves, inputs), strict=True)
-        ]
-        cause = bad_shrinker(formula, layout.join(nearby), inputs)
-        raise ValueError(f"No replication was finite. {cause}")
+    experiment = set_up({None: f}, as_truth(theta, options), options, args=args, reports_sure=True)
+    replication, scene = experiment
+    if per_replication:
+        require_room(experiment, limit)
+    columns = _Columns(replication, bool(controls) and experiment.normal)
+    with Monitor(checkpoint=checkpoint, progress=progress) as monitor:
+        found = simulate(
+            *(columns, scene),
+            **experiment.draws,
+            key=key,
+            replications=limit,
+            tolerance=tolerance,
+            controls=columns.controls() if controls else (),
+            monitor=monitor,
+        )
+    if not is_traced(found) and np.all(found.failures == found.replications):
+        raise ValueError(f"No replication was finite. {_cause(experiment)}")
+    count = limit if limit and tolerance is None else found.replications
+    coordinates = each_coordinate(experiment, 0, key, count) if per_coordinate else None
+    values = each_replication(experiment, key, count)[:, 0] if per_replication else None
+    value, means = found.value, found.means
+    if replication.differentiable:
+        alarm = alarms(experiment, found.failures)
+        value, means, values, coordinates = jax.tree.map(
+            lambda array: array + alarm, (value, means, values, coordinates)
+        )
+    form = partial(shaped, replication.statistic)
     return Risk(
-        value=found.value,
-        stderr=found.stderr,
-        loss=Mean(found.means[0], found.stderrs[0]),
-        sure=Mean(found.means[1], found.stderrs[1]) if sure else None,
+        value=form(value),
+        stderr=form(found.stderr),
+        loss=Mean(form(means[0]), form(found.stderrs[0])),
+        sure=Mean(means[1], found.stderrs[1]) if options.sure else None,
         replications=found.replications,
-        failures=found.failures,
-        heavy_tailed=found.heavy_tailed,
+        failures=form(found.failures),
+        heavy_tailed=form(found.heavy_tailed),
+        values=None if values is None else form(values),
         coordinates=coordinates,
-        method=formula.method(inputs) if sure else None,
+        method=replication.formulas[0].method(scene.inputs[0]) if options.sure else None,
         device=found.device,
     )
 
 
-def _noise_model(problem: Problem, sigma: Any, noise: Any) -> Gaussian | Poisson:
-    if problem.sigma is None:
-        return noise_model(sigma, noise)
-    if sigma is not None or noise is not None:
-        raise TypeError("The Problem has its own sigma, so leave out sigma= and noise=.")
-    return Gaussian(problem.sigma)
+@dataclasses.dataclass(frozen=True)
+class _Columns:
+    """One data set's loss, then any SURE, then any controls made of the noise alone."""
+
+    replication: Replication
+    noise_controls: bool
+
+    def controls(self) -> Controls:
+        (sure,), (formula,) = self.replication.sures, self.replication.formulas
+        unit = np.eye(1 + sure + 2 * self.noise_controls)
+        rows = [unit[0] - unit[1]] if sure and is_unbiased(formula) else []
+        return tuple(tuple(row.tolist()) for row in [*rows, *unit[1 + sure :]])
+
+    def __call__(self, scene: Scene, z: Array, key: Array) -> tuple[Array, ...]:
+        return promoting(self._columns)(scene, z, key)
+
+    def _columns(self, scene: Scene, z: Array, key: Array) -> tuple[Array, ...]:
+        draw = self.replication.draw(scene, z, key)
+        loss, sure = self.replication.score(0, draw)
+        columns = [loss] if sure is None else _reported(loss, sure)
+        return *columns, *(noise_controls(draw, z) if self.noise_controls else ())
+
+
+@jax.custom_jvp
+def _reported(loss: Array, sure: Array) -> tuple[Array, Array]:
+    """SURE has steps, so it takes the derivative of the loss, which has the same mean."""
+    return loss, sure
+
+
+_reported.defjvp(lambda primals, tangents: (primals, (tangents[0], tangents[0])))
+
+
+def _cause(experiment: Experiment) -> str:
+    replication, scene = experiment
+    (formula,), (inputs,), layout = replication.formulas, scene.inputs, replication.layout
+    leaves = layout.split(scene.mean)
+    nearby = [a + unit / 3 for a, unit in zip(leaves, formula.units(leaves, inputs), strict=True)]
+    cause = bad_shrinker(formula, layout.join(nearby), inputs)
+    return cause + " Check the statistic too." * bool(replication.statistic)

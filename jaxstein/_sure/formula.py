@@ -94,7 +94,7 @@ class Formula:
     def gradient_alarm(self, arrays: Any, flawed: Any) -> Any:
         """A zero to add to a result. Its derivative in `arrays` is an error if there is a flaw."""
         flaw = self.settings.flaw
-        return _alarm(flaw.reason, flawed, floats(arrays)) if flaw else 0
+        return alarm(f"this shrinker: {flaw.reason}", flawed, floats(arrays)) if flaw else 0
 
     def main_plan(self, inputs: Inputs) -> Plan:
         """The plan on which the result rests."""
@@ -216,13 +216,14 @@ class Formula:
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _alarm(reason: str, flawed: Any, arrays: list[Any]) -> Any:
+def alarm(reason: str, flawed: Any, arrays: list[Any]) -> Any:
+    """A zero whose derivative in `arrays` is NaN where `flawed`, or an error if that is None."""
     return jnp.float32(0)
 
 
-@_alarm.defjvp
+@alarm.defjvp
 def _sound(reason: str, primals: Any, tangents: Any) -> Any:
     if (flawed := primals[0]) is None:
-        raise ValueError(f"The gradient would be wrong for this shrinker: {reason}.")
+        raise ValueError(f"The gradient would be wrong for {reason}.")
     change = jnp.real(total(tangents[1])).astype(jnp.float32)
     return jnp.float32(0), jnp.where(flawed, jnp.float32(jnp.nan), 0) * change

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any, Self
 
 import jax
@@ -9,6 +10,7 @@ import numpy as np
 
 from jaxstein._tracing.constants import is_concrete
 from jaxstein._tracing.layout import as_arrays
+from jaxstein._tracing.shrinker import parameters
 
 
 @jax.tree_util.register_pytree_node_class
@@ -66,8 +68,37 @@ class Poisson:
     """Independent Poisson counts, whose means are what the shrinker estimates."""
 
 
+@dataclasses.dataclass(frozen=True)
+class Noise:
+    """Noise of your own, for `risk` and `compare`. SURE does not apply to it.
+
+    Args:
+        sampler: A JAX function `sampler(key, shape)` that returns what is added to θ. It is called
+            for each array of a pytree, and for each part of a complex array. Further required
+            parameters are filled by name: `theta`, `sigma` and the axes of a grid.
+
+    >>> student = Noise(lambda key, shape: jax.random.t(key, 5, shape))
+    """
+
+    sampler: Callable[..., Any]
+
+    def __post_init__(self) -> None:
+        names = list(parameters(self.sampler, -1))
+        if not callable(self.sampler) or len(names) == 1 or "theta" in names[:2]:
+            raise TypeError(
+                "js.Noise takes a function sampler(key, shape) that returns the noise to add, such "
+                "as lambda key, shape: jax.random.t(key, 5, shape). For noise that depends on the "
+                "mean, give it a third parameter `theta`."
+            )
+
+
 def noise_model(sigma: Any, noise: Any) -> Gaussian | Poisson:
     """The model that the `sigma=` and `noise=` of a public call describe."""
+    if isinstance(noise, Noise):
+        raise TypeError(
+            "SURE needs js.Gaussian or js.Poisson noise: Stein's identity does not hold for "
+            "js.Noise(sampler), which is for simulation by js.risk and js.compare."
+        )
     if (sigma is None) == (noise is None):
         raise TypeError(
             "Give either sigma=, the standard deviation of the noise (js.estimate_sigma can "
@@ -76,7 +107,10 @@ def noise_model(sigma: Any, noise: Any) -> Gaussian | Poisson:
     if noise is None:
         return Gaussian(sigma)
     if not isinstance(noise, Gaussian | Poisson):
-        raise TypeError(f"noise must be js.Gaussian(...) or js.Poisson(), got {noise!r:.80}.")
+        raise TypeError(
+            "noise must be js.Gaussian(...) or js.Poisson(), or in a simulation js.Noise(sampler), "
+            f"got {noise!r:.80}."
+        )
     return noise
 
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxstein._compile import is_traced
 from jaxstein._divergence.continuity.survey import Flaw, Survey
 from jaxstein._divergence.methods import Method, Smoothed
 from jaxstein._keys import key_words
@@ -14,8 +15,11 @@ from jaxstein._sure.gaussian import GaussianFormula
 from jaxstein._sure.loss import as_operator, as_weights, projection
 from jaxstein._sure.noise import Gaussian, Poisson
 from jaxstein._sure.poisson import PoissonFormula
+from jaxstein._sure.sampled import Sampled, SampledFormula
 from jaxstein._tracing.layout import Layout
 from jaxstein._tracing.shrinker import Bound, bind
+
+_FORMULAS = {Gaussian: GaussianFormula, Poisson: PoissonFormula, Sampled: SampledFormula}
 
 
 class Request(NamedTuple):
@@ -27,7 +31,7 @@ def prepare(
     f: Callable[..., Any],
     layout: Layout,
     args: Sequence[Any],
-    noise: Gaussian | Poisson | None,
+    noise: Gaussian | Poisson | Sampled | None,
     *,
     method: Method | None = None,
     key: Any = None,
@@ -37,11 +41,13 @@ def prepare(
     has_aux: bool = False,
     per_coordinate: bool = False,
     repeated: bool = False,
+    values_only: bool = False,
     by_name: Mapping[str, Any] = {},
 ) -> Request:
     """Trace `f`, judge whether Stein's identity applies, and find the formula that is needed.
 
-    Without `noise`, the formula is that of the divergence alone.
+    Without `noise`, the formula is that of the divergence alone. `values_only` promises that no
+    derivative will be taken but in traced parameters of `f`, which spares the search for jumps.
     """
     if not (method is None or isinstance(method, Method)):
         raise TypeError(
@@ -57,7 +63,8 @@ def prepare(
     weights, metric = as_weights(projection(operator, bound) if projected else weights, layout)
     _check_combination(bound, noise, metric)
 
-    flaw, flawed = _flaw(bound, noise)
+    spared = values_only and not is_traced(bound.params)
+    flaw, flawed = (None, False) if spared else _flaw(bound, noise)
     exact = method and not isinstance(method, Smoothed) and not isinstance(noise, Poisson)
     if flaw and flawed is True and exact:
         raise ValueError(
@@ -73,7 +80,7 @@ def prepare(
         per_coordinate,
         repeated,
     )
-    kind = {Gaussian: GaussianFormula, Poisson: PoissonFormula}.get(type(noise), Formula)
+    kind = _FORMULAS.get(type(noise), Formula)
     closed_over = bound.closed_over + (metric.closed_over if metric else [])
     formula = shrinker.analysis(settings, closed_over, lambda c: kind(shrinker, c, settings))
     inputs = Inputs(
@@ -87,10 +94,12 @@ def prepare(
     return Request(formula, inputs)
 
 
-def _flaw(bound: Bound, noise: Gaussian | Poisson | None) -> tuple[Flaw | None, Any]:
+def _flaw(bound: Bound, noise: Gaussian | Poisson | Sampled | None) -> tuple[Flaw | None, Any]:
     survey = bound.shrinker.analysis("survey", bound.closed_over, lambda c: Survey(bound, c))
     if isinstance(noise, Gaussian):
         return survey(bound, noise.typical())
+    if isinstance(noise, Sampled):
+        return survey(bound, None)
     # A jump leaves the Jacobian as it is, and counts need no derivative at all.
     if survey.broken or (noise is None and survey.suspects.alters):
         flaw, flawed = survey(bound, None)
@@ -110,7 +119,7 @@ def _check_combination(bound: Bound, noise: Any, metric: Bound | None) -> None:
             raise ValueError("Under Poisson noise, weights must be one for each coordinate.")
         if any(np.dtype(dtype).kind == "c" for _, dtype in shrinker.layout.arrays):
             raise TypeError("Poisson data must be counts, but is complex.")
-    elif noise and noise.dof and shrinker.fixes_sigma:
+    elif isinstance(noise, Gaussian) and noise.dof and shrinker.fixes_sigma:
         raise ValueError(
             "With dof, jaxstein must be able to vary the sigma that f uses. Leave f's parameter "
             "`sigma` out of the arguments, so that it is filled by name, and use it in JAX only."

@@ -1,0 +1,103 @@
+"""Risk curves with error bands, in a panel for each combination of the other axes."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxstein._plots.panels import panels
+
+# Okabe and Ito's colours. With the dashes and markers, curves stay apart in grey too.
+_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+_DASHES = ("-", "--", "-.", ":")
+_MARKERS = "os^DvP"
+_Z = 1.96
+_MOST_MARKERS = 12
+_MOST_PANELS = 36
+_LOG_RANGE = 50
+
+
+def draw_risks(table: Any, axes: Sequence[str], x: str | None, measure: str, ax: Any) -> Any:
+    """`table` is a data frame with the columns of a comparison and those named in `axes`."""
+    if x is not None and x not in axes:
+        raise ValueError(f"x must be one of the study's axes {list(axes)}, got {x!r}.")
+    numeric = [name for name in axes if table[name].dtype.kind in "iuf" and name != "theta"]
+    table = table.assign(**{n: table[n].map(_text) for n in ["shrinker", *axes] if n not in numeric})
+    counts = {name: table[name].nunique() for name in axes}
+    varied = [name for name in axes if counts[name] > 1]
+    candidates = [name for name in varied if name != "statistic"]
+    x = x or max(candidates, key=lambda name: (name in numeric, counts[name]), default="shrinker")
+    others = [name for name in varied if name != x]
+    parts = list(table.groupby(others, sort=False)) if others else [((), table)]
+    if len(parts) > _MOST_PANELS and ax is None:
+        raise ValueError(f"This would take {len(parts)} panels. Plot part of .to_frame() instead.")
+    columns = counts[others[-1]] if len(others) > 1 else len(parts)
+    columns = columns if columns <= 4 else 3
+    found = panels(ax, len(parts), columns, size=(2.9, 2.5), least=(4.6, 3.4))
+
+    for index, (panel, (labels, part)) in enumerate(zip(found, parts, strict=True)):
+        _draw_panel(panel, part, x, x in numeric)
+        names = ("" if name in ("theta", "statistic") else f"{name} = " for name in others)
+        title = ", ".join(name + _text(label) for name, label in zip(names, labels, strict=True))
+        panel.set_title(title, fontsize="medium")
+        if ax is not None or index >= len(parts) - columns:
+            panel.set_xlabel("" if x == "shrinker" else x)
+        if ax is not None or index % columns == 0:
+            panel.set_ylabel(measure.capitalize())
+    entries = {
+        label: handle
+        for panel in found
+        for handle, label in zip(*panel.get_legend_handles_labels(), strict=True)
+    }
+    entries = dict(sorted(entries.items(), key=lambda pair: pair[0] not in set(table["shrinker"])))
+    if ax is None:
+        width = min(len(entries), max(3, 2 * columns - 1))
+        found[0].figure.legend(
+            entries.values(), entries, loc="outside upper center", ncols=width, frameon=False
+        )
+    else:
+        found[0].legend(entries.values(), entries, frameon=False)
+    return found if len(found) > 1 else found[0]
+
+
+def _draw_panel(panel: Any, table: Any, x: str, curves: bool) -> None:
+    """Curves along a numeric axis. Otherwise, points side by side for each label."""
+    groups, labels = table.groupby("shrinker", sort=False), list(table[x].unique())
+    styles = zip(*map(itertools.cycle, (_COLOURS, _DASHES, _MARKERS)), strict=False)
+    for index, ((name, rows), (colour, dash, marker)) in enumerate(zip(groups, styles, strict=False)):
+        rows = rows.sort_values(x) if curves else rows
+        risk, reach = rows["risk"].to_numpy(), _Z * rows["stderr"].to_numpy()
+        style = {"color": colour, "marker": marker, "markersize": 4, "label": name}
+        if curves:
+            places = rows[x].to_numpy()
+            style["marker"] = marker if len(places) <= _MOST_MARKERS else None
+            panel.plot(places, risk, linestyle=dash, linewidth=1.4, **style)
+            panel.fill_between(places, risk - reach, risk + reach, color=colour, alpha=0.2, lw=0)
+        else:
+            shift = 0.6 * ((index + 0.5) / len(groups) - 0.5) * (x != "shrinker")
+            places = np.array([labels.index(label) for label in rows[x]]) + shift
+            panel.errorbar(places, risk, reach, linestyle="none", capsize=2, **style)
+        for column, sign, note in ("heavy_tailed", "o", "heavy tails"), ("failures", "x", "failures"):
+            if (marked := rows[column].to_numpy() > 0).any():
+                panel.plot(places[marked], risk[marked], "k" + sign, ms=9, mfc="none", label=note)
+    if not curves:
+        panel.set_xticks(range(len(labels)), labels)
+        panel.set_xlim(-0.5, len(labels) - 0.5)
+    elif _is_geometric(np.sort(labels)):
+        panel.set_xscale("log")
+        if table["risk"].max() > _LOG_RANGE * table["risk"].min() > 0:
+            panel.set_yscale("log")
+    panel.spines[["top", "right"]].set_visible(False)
+
+
+def _is_geometric(values: np.ndarray) -> bool:
+    """Whether the values span a wide range, and are more evenly spaced as logarithms."""
+    if len(values) < 3 or not values[-1] >= _LOG_RANGE * values[0] > 0:
+        return False
+    plain, logs = np.diff(values), np.diff(np.log(values))
+    return bool(logs.max() / logs.sum() < plain.max() / plain.sum())
+
+
+def _text(value: Any) -> str:
+    return f"{value:g}" if isinstance(value, float) else getattr(value, "__name__", str(value))

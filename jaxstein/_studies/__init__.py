@@ -1,0 +1,1 @@
+"""Studies: several shrinkers over a grid of settings, on the same noise."""

@@ -1,0 +1,140 @@
+"""What `compare` returns."""
+
+import dataclasses
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from jaxstein._plots.risk_curves import draw_risks
+from jaxstein._simulation.results import Coordinates
+from jaxstein._studies.contest import Outcome, pairs
+from jaxstein._sure.results import show
+
+if TYPE_CHECKING:
+    import pandas
+
+_COMMON = ("stderr", "replications", "failures", "heavy_tailed")
+_MOST_LINES = 30
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class Comparison:
+    """The risks of several shrinkers in several settings, all from the same noise.
+
+    Attributes:
+        shrinkers: Their names.
+        axes: The values of each axis of the grid, after the labels of the θs as "theta".
+        values: With `per_replication=True`, for each row of `to_frame()` every replication's loss.
+        coordinates: With `per_coordinate=True`, for each row what `risk` gives.
+        device: What ran it.
+    """
+
+    shrinkers: tuple[Any, ...]
+    axes: Mapping[str, Sequence[Any]]
+    values: tuple[np.ndarray, ...] | None
+    coordinates: tuple[Coordinates, ...] | None
+    device: str
+    _outcomes: Sequence[Outcome]
+    _entries: Sequence[Sequence[str]]  # For each setting, the names of the statistic's entries.
+    _measure: str
+
+    def to_frame(self) -> "pandas.DataFrame":
+        """A row for each shrinker and setting, and for each entry of a statistic that has several.
+
+        The columns are `shrinker`, any `theta`, the grid's axes, any `statistic`, then `risk`,
+        `stderr`, `replications`, `failures` and `heavy_tailed`, which are as in `Risk`.
+        """
+        labels = self._labels()
+        frames = [
+            {"shrinker": [name] * len(risk), **labels, "risk": risk}
+            | {field: self._column(field, case) for field in _COMMON}
+            for case, name in enumerate(self.shrinkers)
+            for risk in [self._column("value", case)]
+        ]
+        return _frame({name: [v for part in frames for v in part[name]] for name in frames[0]})
+
+    def difference(self, a: Any, b: Any) -> "pandas.DataFrame":
+        """The risk of shrinker `a` less that of `b`, for each setting.
+
+        `difference` has the `stderr` of a paired comparison. `wins` is the share of replications in
+        which `a` had the smaller loss, and `ties` the share in which the two were equal. Those in
+        which either failed are left out, and counted in `failures`.
+        """
+        for name in (name for name in (a, b) if name not in self.shrinkers):
+            raise ValueError(f"No shrinker is called {name!r}. There are {list(self.shrinkers)}.")
+        first, second, count = self.shrinkers.index(a), self.shrinkers.index(b), len(self.shrinkers)
+        if first == second:
+            raise ValueError(f"A difference needs two shrinkers, but both are {a!r}.")
+        case = count + pairs(count).index((min(first, second), max(first, second)))
+        found = {field: self._column(field, case) for field in Outcome._fields}
+        # The shares are rounded to whole replications, so that "never" is exactly 0.
+        kept = found["replications"] - found["failures"]
+        below, above = (np.rint(found[side] * kept).clip(0, kept) for side in ("below", "above"))
+        figures = {
+            "difference": found["value"] if first < second else 0 - found["value"],
+            "stderr": found["stderr"],
+            "wins": (below if first < second else above) / kept,
+            "ties": (kept - below - above).clip(0) / kept,
+        }
+        return _frame(self._labels() | figures | {field: found[field] for field in _COMMON})
+
+    def plot(self, x: str | None = None, *, ax: Any = None) -> Any:
+        """Draw a risk curve with a 95% band for each shrinker, and return the Matplotlib axes.
+
+        Args:
+            x: The axis to run along. By default it is the numeric one with the most values. Each
+                combination of the other axes gets a panel.
+            ax: Axes to draw on, one for each panel.
+        """
+        return draw_risks(self.to_frame(), list(self._labels()), x, self._measure, ax)
+
+    def __repr__(self) -> str:
+        columns = [[name, *map(_text, values)] for name, values in self._labels().items()]
+        for case, name in enumerate(self.shrinkers):
+            fields = ("value", "stderr", "failures", "heavy_tailed")
+            cells = map(_cell, *(self._column(field, case) for field in fields))
+            columns.append([str(name), *cells])
+        widths = [max(map(len, column)) for column in columns]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in zip(*columns, strict=True)]
+        if len(lines) > _MOST_LINES:
+            lines[_MOST_LINES - 5 :] = [f"… and {len(lines) - _MOST_LINES + 5} more: see .to_frame()"]
+        counts = sorted({int(outcome.replications.max()) for outcome in self._outcomes})
+        run = " to ".join(f"{count:,}" for count in dict.fromkeys([counts[0], counts[-1]]))
+        notes = {
+            "failures": "† Some replications FAILED and were left out: see .to_frame().",
+            "heavy_tailed": "* HEAVY-TAILED: the error is understated.",
+        }
+        return "\n".join(
+            [f"Comparison({self._measure} ± standard error, {run} replications)", *lines]
+            + [
+                note
+                for field, note in notes.items()
+                if any(self._column(field, case).any() for case in range(len(self.shrinkers)))
+            ]
+        )
+
+    def _column(self, field: str, case: int) -> np.ndarray:
+        return np.concatenate([getattr(outcome, field)[case] for outcome in self._outcomes])
+
+    def _labels(self) -> dict[str, list[Any]]:
+        """What tells one shrinker's rows apart."""
+        points = zip(itertools.product(*self.axes.values()), self._entries, strict=True)
+        rows = [(*point, entry) for point, entries in points for entry in entries]
+        names = [*self.axes, *["statistic"] * any(row[-1] for row in rows)]
+        return {name: [row[place] for row in rows] for place, name in enumerate(names)}
+
+
+def _frame(columns: Mapping[str, Any]) -> "pandas.DataFrame":
+    import pandas
+
+    return pandas.DataFrame({name: pandas.Series(list(values)) for name, values in columns.items()})
+
+
+def _cell(value: float, stderr: float, failures: int, heavy_tailed: bool) -> str:
+    return show(value, np.nan_to_num(stderr)) + " †" * bool(failures) + " *" * bool(heavy_tailed)
+
+
+def _text(value: Any) -> str:
+    return f"{value:g}" if isinstance(value, float) else " ".join(str(value).split())[:30]
