@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxstein._plots.panels import panels
+from jaxstein._plots.axes import panels
 
 # Okabe and Ito's colours. With the dashes and markers, curves stay apart in grey too.
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
@@ -23,7 +23,9 @@ def draw_risks(table: Any, axes: Sequence[str], x: str | None, measure: str, ax:
     if x is not None and x not in axes:
         raise ValueError(f"x must be one of the study's axes {list(axes)}, got {x!r}.")
     numeric = [name for name in axes if table[name].dtype.kind in "iuf" and name != "theta"]
-    table = table.assign(**{n: table[n].map(_text) for n in ["shrinker", *axes] if n not in numeric})
+    table = table.assign(
+        **{n: table[n].map(_text) for n in ["shrinker", *axes] if n not in numeric}
+    )
     counts = {name: table[name].nunique() for name in axes}
     varied = [name for name in axes if counts[name] > 1]
     candidates = [name for name in varied if name != "statistic"]
@@ -34,7 +36,7 @@ def draw_risks(table: Any, axes: Sequence[str], x: str | None, measure: str, ax:
         raise ValueError(f"This would take {len(parts)} panels. Plot part of .to_frame() instead.")
     columns = counts[others[-1]] if len(others) > 1 else len(parts)
     columns = columns if columns <= 4 else 3
-    found = panels(ax, len(parts), columns, size=(2.9, 2.5), least=(4.6, 3.4))
+    found = panels(ax, len(parts), columns)
 
     for index, (panel, (labels, part)) in enumerate(zip(found, parts, strict=True)):
         _draw_panel(panel, part, x, x in numeric)
@@ -65,7 +67,9 @@ def _draw_panel(panel: Any, table: Any, x: str, curves: bool) -> None:
     """Curves along a numeric axis. Otherwise, points side by side for each label."""
     groups, labels = table.groupby("shrinker", sort=False), list(table[x].unique())
     styles = zip(*map(itertools.cycle, (_COLOURS, _DASHES, _MARKERS)), strict=False)
-    for index, ((name, rows), (colour, dash, marker)) in enumerate(zip(groups, styles, strict=False)):
+    for index, ((name, rows), (colour, dash, marker)) in enumerate(
+        zip(groups, styles, strict=False)
+    ):
         rows = rows.sort_values(x) if curves else rows
         risk, reach = rows["risk"].to_numpy(), _Z * rows["stderr"].to_numpy()
         style = {"color": colour, "marker": marker, "markersize": 4, "label": name}
@@ -78,7 +82,10 @@ def _draw_panel(panel: Any, table: Any, x: str, curves: bool) -> None:
             shift = 0.6 * ((index + 0.5) / len(groups) - 0.5) * (x != "shrinker")
             places = np.array([labels.index(label) for label in rows[x]]) + shift
             panel.errorbar(places, risk, reach, linestyle="none", capsize=2, **style)
-        for column, sign, note in ("heavy_tailed", "o", "heavy tails"), ("failures", "x", "failures"):
+        for column, sign, note in (
+            ("heavy_tailed", "o", "heavy tails"),
+            ("failures", "x", "failures"),
+        ):
             if (marked := rows[column].to_numpy() > 0).any():
                 panel.plot(places[marked], risk[marked], "k" + sign, ms=9, mfc="none", label=note)
     if not curves:

@@ -107,8 +107,13 @@ def compare(
         return _Finding(
             outcome,
             entry_names(own) if own else [""],
-            None if values is None else values.reshape(count, len(shrinkers), -1).transpose(1, 2, 0),
-            [each_coordinate(experiment, i, key, count) for i in range(len(shrinkers) * per_coordinate)],
+            None
+            if values is None
+            else values.reshape(count, len(shrinkers), -1).transpose(1, 2, 0),
+            [
+                each_coordinate(experiment, i, key, count)
+                for i in range(len(shrinkers) * per_coordinate)
+            ],
         )
 
     found: dict[int, _Finding] = {}

@@ -97,9 +97,13 @@ class Comparison:
             cells = map(_cell, *(self._column(field, case) for field in fields))
             columns.append([str(name), *cells])
         widths = [max(map(len, column)) for column in columns]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in zip(*columns, strict=True)]
+        lines = [
+            "  ".join(map(str.ljust, row, widths)).rstrip() for row in zip(*columns, strict=True)
+        ]
         if len(lines) > _MOST_LINES:
-            lines[_MOST_LINES - 5 :] = [f"… and {len(lines) - _MOST_LINES + 5} more: see .to_frame()"]
+            lines[_MOST_LINES - 5 :] = [
+                f"… and {len(lines) - _MOST_LINES + 5} more: see .to_frame()"
+            ]
         counts = sorted({int(outcome.replications.max()) for outcome in self._outcomes})
         run = " to ".join(f"{count:,}" for count in dict.fromkeys([counts[0], counts[-1]]))
         notes = {

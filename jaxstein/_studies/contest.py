@@ -91,6 +91,8 @@ class _Columns:
             return table[cases[:, 0]], table[cases[:, 1]]
 
         a, b = sides([score for score, _ in scored])
-        gap_a, gap_b = sides([jnp.zeros_like(s) if sure is None else s - sure for s, sure in scored])
+        gap_a, gap_b = sides(
+            [jnp.zeros_like(s) if sure is None else s - sure for s, sure in scored]
+        )
         gaps = [gap_a - gap_b, gap_b][: sum(each.sures)]
         return a - b, a < b, a > b, *gaps, *(noise_controls(draw, z) * self.noise_controls)

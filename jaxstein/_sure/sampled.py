@@ -44,7 +44,9 @@ def sampled(noise: Noise, mean: Any, sigma: Any, axes: Mapping[str, Any]) -> Sam
     def draw(key: Array, leaves: list[Array], sigma: Any, **named: Any) -> list[Array]:
         sigmas = [None] * len(leaves) if sigma is None else layout.spread(sigma, "sigma")
         drawn = []
-        for part, leaf, unit in zip(jax.random.split(key, len(leaves)), leaves, sigmas, strict=True):
+        for part, leaf, unit in zip(
+            jax.random.split(key, len(leaves)), leaves, sigmas, strict=True
+        ):
             given = {n: v for n, v in {"theta": leaf, "sigma": unit}.items() if required.get(n)}
             drawn.append(_checked(noise.sampler(part, leaf.shape, **given, **named), leaf))
         return drawn

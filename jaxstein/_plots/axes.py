@@ -1,0 +1,23 @@
+"""The Matplotlib axes that a plot draws on."""
+
+from typing import Any
+
+import numpy as np
+
+
+def panels(given: Any, count: int, columns: int | None = None) -> np.ndarray:
+    """The `given` axes, or those of a new figure: in one row, or in rows of `columns`."""
+    if given is not None:
+        if len(axes := np.ravel(given)) != count:
+            raise ValueError(f"This plot needs {count} axes, but got {len(axes)}.")
+        return axes
+    try:
+        from matplotlib import pyplot
+    except ImportError:
+        raise ImportError("Plots need Matplotlib: pip install 'jaxstein[plot]'.") from None
+    columns = columns or count
+    rows = -(-count // columns)
+    figure = pyplot.figure(
+        figsize=(max(5.5, 3.2 * columns), 1.2 + 2.4 * rows), layout="constrained"
+    )
+    return np.array([figure.add_subplot(rows, columns, place + 1) for place in range(count)])
