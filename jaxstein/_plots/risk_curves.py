@@ -54,7 +54,7 @@ def draw_risks(table: Any, axes: Sequence[str], x: str | None, measure: str, ax:
     }
     entries = dict(sorted(entries.items(), key=lambda pair: pair[0] not in set(table["shrinker"])))
     if ax is None:
-        width = min(len(entries), max(3, 2 * columns - 1))
+        width = min(len(entries), max(3, 2 * columns))
         found[0].figure.legend(
             entries.values(), entries, loc="outside upper center", ncols=width, frameon=False
         )

@@ -158,10 +158,10 @@ def set_up(
         raise ValueError("With a statistic, all shrinkers must return the same shapes and types.")
 
     usable = compiled(formulas[0], is_usable)(mean, inputs[0])
-    if not is_concrete(usable):
-        mean = only_if(usable, mean)
-    elif not usable:
+    if is_concrete(usable) and not usable:
         raise ValueError(bad_input(formulas[0], mean, inputs[0], "theta"))
+    if not (is_concrete(usable) or sampler):  # A sampler's draws are checked one by one.
+        mean = only_if(usable, mean)
     theta = problem.theta if statistic else None
     scene = Scene(mean, options.root, inputs, theta, captured, prior)
     replication = Replication(

@@ -43,7 +43,7 @@ def as_statistic(
 
 
 def shaped(statistic: Function | None, entries: Any) -> Any:
-    """The last axis of `entries` in the form that the statistic returns. A loss has no such axis."""
+    """The last axis of `entries` in the statistic's own form. A loss has no such axis."""
     if statistic is None:
         return entries
     leaves, start = [], 0

@@ -41,7 +41,7 @@ def overhead(experiment: Experiment) -> int:
 
 
 def run(stack: Stack, controls: bool, tolerance: Any, **how: Any) -> tuple[list[Outcome], str]:
-    """Each experiment's outcome, and the device. `tolerance` is for the shrinkers, not the pairs."""
+    """Each experiment's outcome, and the device. `tolerance` does not bind the pairs."""
     first = next(iter(stack.experiments.values()))
     columns = _Columns(first.replication, stack.packing, controls and first.normal)
     count = len(first.replication.formulas)
@@ -95,4 +95,4 @@ class _Columns:
             [jnp.zeros_like(s) if sure is None else s - sure for s, sure in scored]
         )
         gaps = [gap_a - gap_b, gap_b][: sum(each.sures)]
-        return a - b, a < b, a > b, *gaps, *(noise_controls(draw, z) * self.noise_controls)
+        return a - b, a < b, a > b, *gaps, *(noise_controls(draw, z) if self.noise_controls else ())
