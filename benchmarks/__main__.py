@@ -5,7 +5,7 @@ import sys
 
 from benchmarks.timing import machine
 
-SUITES = ("simulation", "studies", "exact", "probes", "tuning", "catalogue")
+SUITES = ("simulation", "studies", "exact", "probes", "tuning", "catalogue", "gpu")
 
 if unknown := set(sys.argv[1:]) - set(SUITES):
     sys.exit(f"No benchmark is called {', '.join(unknown)}. Choose from {', '.join(SUITES)}.")

@@ -20,7 +20,8 @@ from jaxstein._tuning.results import Trained, Tuned
 from jaxstein._tuning.searches import Descent, Grid, LinearSolve, Scan
 from jaxstein._tuning.train import train
 from jaxstein._tuning.tune import tune
-from jaxstein._version import __version__
+
+__version__ = "0.1.0"
 
 __all__ = [
     "Comparison",
@@ -45,7 +46,6 @@ __all__ = [
     "SureError",
     "Trained",
     "Tuned",
-    "__version__",
     "compare",
     "custom_divergence",
     "divergence",

@@ -1,6 +1,7 @@
 """What watches over a long call: its progress bar and its checkpoint."""
 
 import functools
+import hashlib
 import os
 import time
 from pathlib import Path
@@ -14,7 +15,6 @@ from jaxstein._simulation.engine import devices, hosts
 from jaxstein._simulation.engine.checkpoint import Stage, State, load, save
 from jaxstein._simulation.engine.moments import merge
 from jaxstein._simulation.engine.workers import Job
-from jaxstein._version import __version__
 
 _QUIET_SECONDS = 1.0
 _WORK_PER_SAVE = 20  # A run spends at most this fraction of its time, inverted, on saving.
@@ -56,7 +56,7 @@ class Monitor:
         if not self.checkpoint:
             return None
         self._marks: dict[str, Any] = {
-            "software": f"jaxstein {__version__}, jax {jax.__version__}, {job.devices[0].platform}",
+            "software": f"jaxstein {_build()}, jax {jax.__version__}, {job.devices[0].platform}",
             "identity": job.identity.hex(),
             "goal": repr((limit, np.asarray(tolerance).tolist())),
         }
@@ -123,6 +123,13 @@ class Monitor:
             f"{self.checkpoint} belongs to another experiment: the shrinker, theta, noise, key, "
             "precision or an option differs. Choose another path, or delete the file to start anew."
         )
+
+
+@functools.cache
+def _build() -> str:
+    """A hash of this package's source, which can change while its version number does not."""
+    sources = sorted(Path(__file__).parents[2].rglob("*.py"))
+    return hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()[:16]
 
 
 def _leads() -> bool:

@@ -1,0 +1,174 @@
+"""Progress, Ctrl-C and checkpoints."""
+
+import itertools
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+import jaxstein as js
+from jaxstein._simulation.engine import checkpoint, monitor, workers
+
+STORED = Path(__file__).with_name("format_1.checkpoint")
+
+
+def scaled(x, scale=0.5):
+    return scale * x
+
+
+def run(f=scaled, theta=(0, 1, 2), **options):
+    return js.risk(f, np.array(theta, float), **{"sigma": 1, "replications": 50_000} | options)
+
+
+def numbers(found):
+    return found.value, found.stderr, found.sure.value, found.replications
+
+
+@pytest.fixture
+def path(tmp_path, monkeypatch):
+    """With short waves, so that a short run has many."""
+    monkeypatch.setattr(workers.Job, "capacity", 4096)
+    return tmp_path / "run.npz"
+
+
+@pytest.fixture
+def interrupted(monkeypatch):
+    """Call a function, and stop it after some waves."""
+
+    def call(waves, fn, **options):
+        update, count = monitor.Monitor.update, itertools.count(1)
+
+        def stopping(self, state):
+            update(self, state)
+            if next(count) == waves:
+                raise KeyboardInterrupt
+
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(monitor.Monitor, "update", stopping)
+            fn(**options)
+
+    return call
+
+
+@pytest.mark.parametrize("length", [{}, {"tolerance": 0.005, "replications": None}])
+def test_a_run_stopped_again_and_again_resumes_to_the_same_bits(length, path, interrupted):
+    options = length | {"controls": False}
+    for waves in (1, 1, 5):
+        interrupted(waves, run, checkpoint=path, **options)
+
+    assert numbers(run(checkpoint=path, **options)) == numbers(run(**options))
+    assert numbers(run(checkpoint=path, **options)) == numbers(run(**options))
+
+
+def test_a_study_resumes_in_the_middle_of_its_grid(path, interrupted):
+    def study(scale=0.25, **options):
+        shrinkers = {"half": scaled, "other": lambda x: scale * x}
+        grid, theta = {"d": [2, 3]}, lambda d: np.ones(d)
+        return js.compare(shrinkers, theta, grid=grid, sigma=1, replications=10_000, **options)
+
+    interrupted(4, study, checkpoint=path)
+
+    assert study(checkpoint=path).to_frame().equals(study().to_frame())
+    with pytest.raises(ValueError, match="another experiment"):
+        run(checkpoint=path)
+
+
+def test_a_killed_process_resumes_to_the_same_bits(tmp_path):
+    path = tmp_path / "run.npz"
+    call = (
+        f"js.risk(lambda x: x / 2, np.ones(3), sigma=1, replications=n, checkpoint={str(path)!r})"
+    )
+    command = [sys.executable, "-c", f"import numpy as np, jaxstein as js; n = 1e15; {call}"]
+    with subprocess.Popen(command, env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}) as p:
+        while not path.exists() and p.poll() is None:
+            time.sleep(0.01)
+        p.kill()
+    n = checkpoint.load(path)[0].state.done + 1000
+
+    resumed = eval(call, {"js": js, "np": np, "n": n})
+
+    assert numbers(resumed) == numbers(
+        js.risk(lambda x: x / 2, np.ones(3), sigma=1, replications=n)
+    )
+
+
+def test_a_failed_write_leaves_the_last_checkpoint_whole(path, monkeypatch):
+    run(checkpoint=path, replications=1000)
+    before = path.read_bytes()
+
+    def full(file, **_):
+        file.write(b"PK")
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(np, "savez", full)
+    with pytest.raises(OSError, match="No space"):
+        run(checkpoint=path)
+    assert path.read_bytes() == before
+
+
+def test_a_finished_run_can_be_extended_but_not_shortened(path):
+    run(checkpoint=path, replications=1001)
+
+    np.testing.assert_allclose(numbers(run(checkpoint=path)), numbers(run()), rtol=1e-3)
+    with pytest.raises(ValueError, match="already holds 50,000"):
+        run(checkpoint=path, replications=1001)
+
+
+@pytest.mark.parametrize("upgraded", [False, True])
+def test_another_experiment_is_refused_and_the_file_kept(upgraded, path, monkeypatch):
+    run(checkpoint=path)
+    before = path.read_bytes()
+    if upgraded:
+        monkeypatch.setattr(monitor, "_build", lambda: "another")
+
+    for change in [{"key": 1}, {"sigma": 1.1}, {"theta": (0, 1, 2.1)}, {"f": lambda x: 0.51 * x}]:
+        with pytest.raises(ValueError, match="another experiment"):
+            run(checkpoint=path, **change)
+    assert path.read_bytes() == before
+    assert run(lambda x: 0.5 * x, checkpoint=path).replications == 50_000
+
+
+def test_a_checkpoint_of_format_1_opens_whole(path):
+    shutil.copy(STORED, path)
+    assert checkpoint.load(path)[0].state.done == 8192
+    np.testing.assert_allclose(numbers(run(checkpoint=path)), numbers(run()), rtol=1e-3)
+
+
+def test_a_path_that_cannot_be_a_checkpoint_is_refused(path, monkeypatch):
+    path.write_text("a year of results")
+    with pytest.raises(ValueError, match="not a jaxstein checkpoint"):
+        run(checkpoint=path)
+    assert path.read_text() == "a year of results"
+    with pytest.raises(ValueError, match="writable folder"):
+        run(checkpoint=path.parent / "missing" / "run.npz")
+    monkeypatch.setattr(checkpoint, "FORMAT_VERSION", 0)
+    with pytest.raises(ValueError, match="Upgrade jaxstein"):
+        run(checkpoint=shutil.copy(STORED, path))
+    with pytest.raises(ValueError, match="checkpoint cannot be used under jit"):
+        jax.jit(lambda: run(checkpoint=path.with_name("new")).value)()
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Signals differ.")
+def test_ctrl_c_stops_an_endless_run():
+    run()
+    threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+    with pytest.raises(KeyboardInterrupt):
+        run(replications=1e15)
+
+
+@pytest.mark.parametrize("terminal", [False, True])
+def test_a_long_run_shows_a_bar_on_a_terminal_only(terminal, capsys, monkeypatch):
+    monkeypatch.setattr(monitor, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
+    run(progress=False)
+    assert not capsys.readouterr().err
+    run()
+    assert ("replications" in capsys.readouterr().err) == terminal
