@@ -1,7 +1,7 @@
 """A batch of normals, generated in the passes and the layout that its platform runs fastest."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -18,12 +18,15 @@ _TILE = 2**13  # Pairs that stay in a core's cache from one pass to the next.
 def draw(plan: Plan, key: Array, first: Words) -> Array:
     """The noise of the batch from replication `first`: [batch, size], or [size, batch]."""
     (high, low), batch, pairs = first, plan.batch, (plan.size + 1) // 2
-    normals = functools.partial(_normal_pairs, plan, key, high)
+    normals = functools.partial(_in_passes if plan.on_cpu else _at_once, plan, key, high)
     if plan.size == 0:
         return jnp.zeros((0, batch) if plan.batch_last else (batch, 0), plan.dtype)
     if plan.batch_last:
-        z = normals(lambda: (low + _iota((pairs, batch), 1), _iota((pairs, batch), 0)))
+        z = normals(lambda: (low + _iota((pairs, batch), 1), _iota((pairs, batch), 0)), 1)
         return z.reshape(2 * pairs, batch)[: plan.size]
+    if not plan.on_cpu:
+        z = normals(lambda: (low + _iota((batch, pairs), 0), _iota((batch, pairs), 1)), 2)
+        return z.reshape(batch, 2 * pairs)[:, : plan.size]
 
     def tile(start: Any, length: int) -> Array:
         def counters() -> Words:
@@ -32,10 +35,9 @@ def draw(plan: Plan, key: Array, first: Words) -> Array:
             row = lax.div(index, np.uint32(pairs)) if batch > 1 else np.uint32(0)
             return low + row, index - row * np.uint32(pairs)
 
-        return normals(counters)
+        return normals(counters, 1)
 
-    tiles = -(-batch * pairs // _TILE) if plan.on_cpu else 1
-    if tiles == 1:
+    if (tiles := -(-batch * pairs // _TILE)) == 1:
         z = tile(np.uint32(0), batch * pairs)
     else:
         length = 64 * -(-batch * pairs // (64 * tiles))
@@ -43,46 +45,67 @@ def draw(plan: Plan, key: Array, first: Words) -> Array:
     return z.ravel()[: 2 * batch * pairs].reshape(batch, 2 * pairs)[:, : plan.size]
 
 
-def _iota(shape: tuple[int, ...], axis: int) -> Array:
-    return lax.broadcasted_iota(np.uint32, shape, axis)
+def _at_once(plan: Plan, key: Array, high: Array, counters: Callable[[], Words], axis: int) -> Any:
+    """Two normals for each counter, on a new `axis`.
 
-
-def _normal_pairs(plan: Plan, key: Array, high: Array, counters: Callable[[], Words]) -> Array:
-    """Two normals for each counter, on a new axis 1.
-
-    A CPU runs several short passes faster than one long one, whose chain of dependent operations
-    leaves it waiting. A pass has a single output, so pairs travel as complex numbers.
+    A card makes both in one kernel and stores them apart. Whatever reads them interleaves them.
     """
-    stored = (
-        functools.partial(_stored, lax.optimization_barrier(high))
-        if plan.on_cpu
-        else lambda compute: compute()
-    )
+    words = [random_words(key, purpose, high, counters()) for purpose in _purposes(plan)]
+    return _interleaved(*lax.optimization_barrier(_box_muller(words)), axis)
+
+
+def _in_passes(
+    plan: Plan, key: Array, high: Array, counters: Callable[[], Words], axis: int
+) -> Any:
+    """The same for a CPU, which runs several short passes faster than one long one.
+
+    A long chain of dependent operations leaves it waiting. A pass has a single output, so pairs
+    travel as complex numbers.
+    """
+    stored = functools.partial(_stored, lax.optimization_barrier(high))
 
     def packed_words(purpose: Purpose) -> Array:
         words = random_words(key, purpose, high, counters())
         return lax.complex(*(word.view(np.float32) for word in words))
 
-    def box_muller() -> Array:
-        length = radius(_joined([part.real for part in packed]))
-        x, y = direction(_joined([part.imag for part in packed]))
-        return lax.complex(length * x, length * y)
+    def points() -> Array:
+        words = [(part.real.view(np.uint32), part.imag.view(np.uint32)) for part in packed]
+        return lax.complex(*_box_muller(words))
 
     def unpacked() -> Array:
-        both = jnp.expand_dims(points, 1)
-        is_even = _iota((1, 2, 1)[: both.ndim], 1) == 0
-        return jnp.where(is_even, both.real, both.imag)
+        both = jnp.expand_dims(pairs, axis)
+        return jnp.where(_is_even(both, axis), both.real, both.imag)
 
-    purposes = (Purpose.LEADING_BITS, Purpose.TRAILING_BITS)[: plan.dtype.itemsize // 4]
-    packed = [stored(functools.partial(packed_words, purpose)) for purpose in purposes]
-    points = stored(box_muller)
-    return stored(unpacked) if plan.on_cpu else lax.optimization_barrier(unpacked())
+    packed = [stored(functools.partial(packed_words, purpose)) for purpose in _purposes(plan)]
+    pairs = stored(points)
+    return stored(unpacked)
 
 
-def _joined(parts: list[Array]) -> Array:
-    """One unsigned word from the bits of one or two float32 arrays, most significant first."""
-    leading, *trailing = (part.view(np.uint32) for part in parts)
-    return leading.astype(np.uint64) << 32 | trailing[0] if trailing else leading
+def _purposes(plan: Plan) -> tuple[Purpose, ...]:
+    return (Purpose.LEADING_BITS, Purpose.TRAILING_BITS)[: plan.dtype.itemsize // 4]
+
+
+def _box_muller(words: Sequence[Words]) -> tuple[Array, Array]:
+    """Two normals from one block of bits, or in float64 from two."""
+    for_length, for_angle = (
+        leading.astype(np.uint64) << 32 | trailing[0] if trailing else leading
+        for leading, *trailing in zip(*words, strict=True)
+    )
+    length, (x, y) = radius(for_length), direction(for_angle)
+    return length * x, length * y
+
+
+def _interleaved(even: Array, odd: Array, axis: int) -> Array:
+    even, odd = jnp.expand_dims(even, axis), jnp.expand_dims(odd, axis)
+    return jnp.where(_is_even(even, axis), even, odd)
+
+
+def _is_even(like: Array, axis: int) -> Array:
+    return _iota(tuple(1 + (other == axis) for other in range(like.ndim)), axis) == 0
+
+
+def _iota(shape: tuple[int, ...], axis: int) -> Array:
+    return lax.broadcasted_iota(np.uint32, shape, axis)
 
 
 def _stored(unknown: Array, compute: Callable[[], Array]) -> Array:

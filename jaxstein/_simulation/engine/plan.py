@@ -23,8 +23,9 @@ _PLANS = Cache(64)
 _CPU_BATCH_VALUES = 2**14  # A few arrays of this size stay in a core's cache.
 _CPU_BLOCK = 2**12
 _CPU_BLOCK_VALUES = 2**17
-_CARD_BATCH_VALUES = 2**24
-_CARD_BATCH_WORK = 2**32
+_CARD_BATCH_VALUES = 2**26  # Enough to dwarf the launch of a kernel.
+_CARD_BYTES_PER_VALUE = 512  # Room for many arrays of that size, on a small card too.
+_CARD_BATCH_WORK = 2**33
 _CARD_BLOCK_VALUES = 2**24
 _CARD_STEPS = 8
 _LONGEST_UNROLLED_SUM = 24
@@ -116,7 +117,8 @@ def make_plan(
         block = min(max(_power_of_two_below(_CPU_BLOCK_VALUES // values), LANES), _CPU_BLOCK)
         batch = min(_power_of_two_below(_CPU_BATCH_VALUES // width), _CPU_BLOCK // 4)
     else:
-        fitting = _CARD_BATCH_VALUES // width, _CARD_BATCH_WORK * math.prod(axis) // work
+        room = int(min(_CARD_BATCH_VALUES, memory.available() / _CARD_BYTES_PER_VALUE))
+        fitting = room // width, _CARD_BATCH_WORK * math.prod(axis) // work
         block = _power_of_two_below(min(_CARD_BLOCK_VALUES // values, largest_batch))
         batch = _power_of_two_below(min(*fitting, block))
         block = min(block, _CARD_STEPS * batch)
