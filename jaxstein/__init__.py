@@ -8,20 +8,24 @@ from jaxstein._simulation.problems import Problem
 from jaxstein._simulation.quadrature.api import ExactRisk, exact_risk
 from jaxstein._simulation.results import Risk
 from jaxstein._simulation.risk import risk
+from jaxstein._studies.compare import compare
+from jaxstein._studies.comparison import Comparison
 from jaxstein._sure.api import divergence, sure
 from jaxstein._sure.each import sure_each
 from jaxstein._sure.error import SureError, sure_error
 from jaxstein._sure.explain import Explanation, explain
-from jaxstein._sure.noise import Gaussian, Poisson
+from jaxstein._sure.noise import Gaussian, Noise, Poisson
 from jaxstein._sure.results import Divergence, Sure
 from jaxstein._sure.sigma import estimate_sigma
 from jaxstein._tuning.results import Trained, Tuned
 from jaxstein._tuning.searches import Descent, Grid, LinearSolve, Scan
 from jaxstein._tuning.train import train
 from jaxstein._tuning.tune import tune
-from jaxstein._version import __version__
+
+__version__ = "0.1.0"
 
 __all__ = [
+    "Comparison",
     "Descent",
     "Divergence",
     "ExactRisk",
@@ -32,6 +36,7 @@ __all__ = [
     "Jacfwd",
     "Lemma",
     "LinearSolve",
+    "Noise",
     "Poisson",
     "Problem",
     "Risk",
@@ -42,7 +47,7 @@ __all__ = [
     "SureError",
     "Trained",
     "Tuned",
-    "__version__",
+    "compare",
     "custom_divergence",
     "divergence",
     "estimate_sigma",

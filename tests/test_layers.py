@@ -11,12 +11,13 @@ LAYERS = """
 __main__
 _cli
 __init__
+_studies
 _tables _tuning _simulation
 _plots
 shrinkers
 _sure
 _divergence
-_compile _keys _keywords _progress _version
+_compile _keys _keywords _progress
 _tracing
 """
 DEPTH = {name: n for n, line in enumerate(LAYERS.splitlines()) for name in line.split()}

@@ -59,7 +59,7 @@ class Search:
 
     def __call__(self, params: Sequence[Any], scales: Any) -> Findings:
         """Most searches run a few times, but one that checks each new parameter runs on and on."""
-        run = self._optimised
+        run: Any = self._optimised
         if self._hasty_runs > 0 and not under_trace(params):
             run, self._hasty_runs = self._hasty, self._hasty_runs - 1
         return run(self._paths(), list(params), scales)
