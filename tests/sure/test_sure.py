@@ -156,7 +156,7 @@ def test_a_gradient_needs_little_memory_and_is_the_same_in_one_number_as_in_many
     def limited(x, t):
         return x - jnp.clip((x - x.mean()) / 2, -t.mean(), t.mean())
 
-    x = jnp.asarray(2 * zoo.normals(4096))
+    x = jnp.asarray(2 * zoo.normals(2**17))  # Large enough that probes are taken one at a time.
     slope = jax.jit(jax.grad(lambda t, x: js.sure(limited, x, t, sigma=1.0, key=0).value))
 
     found = []
