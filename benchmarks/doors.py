@@ -95,15 +95,14 @@ def rules():
     def row(rule):
         call = partial(js.sure, unseen(rule), sigma=1)
         first, later = first_and_later(lambda: call(small, next(values)))
-        (_, tenth), (start, whole) = (
-            first_and_later(partial(call, x, T)) for x in (large, largest)
-        )
-        alone = first_and_later(partial(jax.jit(rule), largest, T))[1]
-        figures = first, later * 1e6, start, whole * 1e3, whole / alone, whole / tenth
+        _, tenth = first_and_later(partial(call, large, T))
+        start, whole = first_and_later(partial(call, largest, T))
+        f_tenth, f = (first_and_later(partial(jax.jit(rule), x, T))[1] for x in (large, largest))
+        figures = first, later * 1e6, start, whole * 1e3, whole / f, whole / tenth, f / f_tenth
         return rule.__name__, call(largest, T).method, *figures
 
     header = ["shrinker", "method at 10⁷", "d = 10: first, s", "new t, µs", "d = 10⁷: first, s"]
-    header += ["later, ms", "÷ f alone", "÷ that at 10⁶"]
+    header += ["later, ms", "÷ f alone", "÷ that at 10⁶", "f's own growth"]
     table("Eager `sure` in float32", header, map(row, RULES))
 
 
@@ -122,13 +121,13 @@ def memory():
     )
 
 
-def doors(d, members, choose):
+def doors(d, members, choose, eager_only=EAGER_ONLY):
     """`choose(name)` gives the shrinker for each of a door's two rows."""
 
     def row(name, x64):
         rule, cells = choose(name), []
         ways = [(lambda call: call, (d,))]
-        if name not in EAGER_ONLY:
+        if name not in eager_only:
             ways += [(jax.jit, (d,)), (partial(jax.vmap, in_axes=(0, None)), (members, d))]
         with jax.enable_x64(x64):
             for transform, shape in ways:
@@ -153,9 +152,13 @@ def small():
 
 
 def large():
-    """The calls that evaluate a shrinker many times get a cheap one."""
+    """The calls that evaluate a shrinker many times get a cheap one.
+
+    Under a trace, `exact_risk` integrates each coordinate apart, which here takes minutes.
+    """
     choose, many = in_turn(RULES[2:8]), ("grad of sure", "tune", "train", "risk", "exact_risk")
-    doors(10**7, 2, lambda name: elastic_net if name in many else choose(name))
+    eager_only = *EAGER_ONLY, "exact_risk"
+    doors(10**7, 2, lambda name: elastic_net if name in many else choose(name), eager_only)
 
 
 def main(parts=()):

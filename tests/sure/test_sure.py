@@ -163,7 +163,7 @@ def test_a_gradient_needs_little_memory_and_is_the_same_in_one_number_as_in_many
     for t in jnp.ones(1), jnp.ones(8):
         run = slope.lower(t, x).compile()
         assert run.memory_analysis().temp_size_in_bytes < 80 * x.nbytes
-        found.append(run(t, x).sum())
+        found.append(float(run(t, x).sum()))
     assert found[0] == pytest.approx(found[1], rel=1e-3)
 
 
