@@ -5,7 +5,7 @@ import sys
 
 from benchmarks.timing import machine
 
-SUITES = ("simulation", "exact", "probes", "tuning", "catalogue")
+SUITES = ("simulation", "tolerance", "coverage", "exact", "probes", "tuning", "catalogue")
 
 if unknown := set(sys.argv[1:]) - set(SUITES):
     sys.exit(f"No benchmark is called {', '.join(unknown)}. Choose from {', '.join(SUITES)}.")

@@ -110,6 +110,9 @@ def test_the_result_does_not_depend_on_batches_or_threads(monkeypatch):
     assert found.count == 3002
     np.testing.assert_allclose(found.mean, expected.mean, atol=1e-6)
     np.testing.assert_allclose(found.extremes, expected.extremes, rtol=1e-6)
+    lanes = lambda m: m.lanes * m.unit[..., None]
+    np.testing.assert_allclose(lanes(found), lanes(expected), atol=1e-4)
+    np.testing.assert_array_equal(found.sizes, expected.sizes)
     covariance = lambda m: m.scatter * np.outer(m.unit, m.unit)
     np.testing.assert_allclose(covariance(found), covariance(expected), rtol=1e-5)
 

@@ -25,7 +25,9 @@ class Totals(NamedTuple):
     unit: Array
     sums: Array  # The count, the failures, each column's sum, then the sums of products.
     carries: Array
-    extremes: Array  # The largest of column 0 and of its negative, by replication modulo LANES.
+    # By replication modulo LANES:
+    lanes: Array  # The count, then each column's sum.
+    extremes: Array  # The largest of the first two columns, then of their negatives.
 
 
 class Moments(NamedTuple):
@@ -36,6 +38,8 @@ class Moments(NamedTuple):
     mean: Any
     unit: Any
     scatter: Any  # Σ (value - mean)(value - mean)ᵀ, each factor divided by its column's unit.
+    sizes: Any  # The count in each lane.
+    lanes: Any  # Σ (value - mean) / unit, for each column and lane.
     extremes: Any
 
 
@@ -43,7 +47,9 @@ def no_totals(cases: int, columns: int, dtype: Any, *, cross: bool) -> Totals:
     """The totals of nothing. With `cross`, they keep the products of different columns too."""
     zeros = jnp.zeros((cases, columns), dtype)
     sums = jnp.zeros((cases, 2 + columns + columns ** (1 + cross)), dtype)
-    return Totals(zeros, zeros, sums, sums, jnp.full((cases, 2, LANES), -np.inf, dtype))
+    lanes = jnp.zeros((cases, 1 + columns, LANES), dtype)
+    extremes = jnp.full((cases, 2, min(columns, 2), LANES), -np.inf, dtype)
+    return Totals(zeros, zeros, sums, sums, lanes, extremes)
 
 
 def add_block(totals: Totals, values: list[Array], first: Array, live: Array) -> Totals:
@@ -68,8 +74,10 @@ def _add_to_case(totals: Totals, values: list[Array], first: Array, live: Array)
     terms = jnp.hstack([count, live.astype(count.dtype) - count, scaled.sum(1), products.ravel()])
 
     sums, carries = two_sum(totals.sums, terms + totals.carries)
-    extremes = _lane_extremes(lax.stop_gradient(values[0]), kept, first)
-    return Totals(origin, unit, sums, carries, jnp.maximum(totals.extremes, extremes))
+    lanes = _by_lane(jnp.sum, jnp.vstack([kept.astype(block.dtype), scaled]), 0, first)
+    signed = jnp.where(kept[None, None], jnp.stack([block[:2], -block[:2]]), -np.inf)
+    extremes = jnp.maximum(totals.extremes, _by_lane(jnp.max, signed, -np.inf, first))
+    return Totals(origin, unit, sums, carries, totals.lanes + lanes, extremes)
 
 
 def or_one(unit: Any) -> Any:
@@ -83,11 +91,12 @@ def two_sum(a: Array, b: Array) -> tuple[Array, Array]:
     return total, lax.stop_gradient((a - (total - taken)) + (b - taken))
 
 
-def _lane_extremes(column: Array, kept: Array, first: Array) -> Array:
-    signs = np.array([[1], [-1]], column.dtype)
-    signed = jnp.where(kept[None], signs * column[None], -np.inf)
-    padded = jnp.pad(signed, ((0, 0), (0, -column.size % LANES)), constant_values=-np.inf)
-    return jnp.roll(padded.reshape(2, -1, LANES).max(1), (first % LANES).astype(np.int32), axis=1)
+def _by_lane(reduce: Any, rows: Array, blank: float, first: Array) -> Array:
+    """Reduce the last axis, which starts at replication `first`, to one value for each lane."""
+    padding = [(0, 0)] * (rows.ndim - 1) + [(0, -rows.shape[-1] % LANES)]
+    padded = jnp.pad(lax.stop_gradient(rows), padding, constant_values=blank)
+    lanes = reduce(padded.reshape(*rows.shape[:-1], -1, LANES), -2)
+    return jnp.roll(lanes, (first % LANES).astype(np.int32), -1)
 
 
 def centred(totals: Totals, xp: Any) -> Moments:
@@ -101,7 +110,9 @@ def centred(totals: Totals, xp: Any) -> Moments:
         scatter = (products[:, None] - excess) * xp.eye(columns, dtype=sums.dtype)[None]
     else:
         scatter = products.reshape(-1, columns, columns) - excess
-    return Moments(count, failures, totals.origin + unit * shift, unit, scatter, totals.extremes)
+    mean, sizes = totals.origin + unit * shift, totals.lanes[:, 0]
+    lanes = totals.lanes[:, 1:] - shift[:, :, None] * sizes[:, None]
+    return Moments(count, failures, mean, unit, scatter, sizes, lanes, totals.extremes)
 
 
 def merge(a: Moments, b: Moments) -> Moments:
@@ -110,11 +121,13 @@ def merge(a: Moments, b: Moments) -> Moments:
     share = b.count / np.maximum(count, 1)
     unit = or_one(np.maximum(a.unit * (a.count > 0)[:, None], b.unit * (b.count > 0)[:, None]))
     scatter = (a.count * share)[:, None, None] * _outer((b.mean - a.mean) / unit)
+    mean, lanes = a.mean + share[:, None] * (b.mean - a.mean), 0
     for part in (a, b):
         scatter += part.scatter * _outer(part.unit / unit)
-    mean = a.mean + share[:, None] * (b.mean - a.mean)
-    extremes = np.maximum(a.extremes, b.extremes)
-    return Moments(count, a.failures + b.failures, mean, unit, scatter, extremes)
+        lanes += part.lanes * (part.unit / unit)[:, :, None]
+        lanes += ((part.mean - mean) / unit)[:, :, None] * part.sizes[:, None]
+    sizes, extremes = a.sizes + b.sizes, np.maximum(a.extremes, b.extremes)
+    return Moments(count, a.failures + b.failures, mean, unit, scatter, sizes, lanes, extremes)
 
 
 def _outer(rows: Any) -> Any:

@@ -31,6 +31,7 @@ def simulate(
     replications: int | float | None = None,
     tolerance: Any = None,
     controls: Controls = (),
+    scales: tuple[Any, ...] = (),
     settings: Any = None,
     monitor: Monitor | None = None,
 ) -> Summary:
@@ -48,6 +49,9 @@ def simulate(
         tolerance: The standard error to reach, which broadcasts against the cases. Not available
             under `jit`, `vmap` or `grad`.
         controls: Rows of coefficients over the columns, each a combination whose mean is 0.
+        scales: For a loss, one coordinate's noise variance in its units, which broadcasts against
+            the results. It bounds the events that a run may have missed. Give it twice if the
+            second column is SURE.
         settings: A pytree whose leading axis the results get too. The statistic is given
             `(params, setting)`, and every setting sees the same noise, drawn once.
         monitor: What shows the progress and keeps the checkpoint.
@@ -64,7 +68,7 @@ def simulate(
     if any(len(row) != plan.columns for row in controls):
         raise ValueError(f"Each control needs {plan.columns} coefficients, got {controls}.")
 
-    if plan.closes_over_tracers or is_traced((params, words)) or is_staging():
+    if plan.closes_over_tracers or is_traced((params, words, scales)) or is_staging():
         if limit is None or tolerance is not None or monitor.checkpoint:
             raise ValueError(
                 f"{'checkpoint' if monitor.checkpoint else 'tolerance'} cannot be used under jit, "
@@ -73,7 +77,7 @@ def simulate(
         if "traced" not in plan.programs:
             pure = functools.partial(_simulate_traced, plan)
             plan.programs["traced"] = jax.jit(pure, static_argnums=(0, 1))
-        return plan.programs["traced"](controls, limit, params, words)
+        return plan.programs["traced"](controls, limit, params, words, scales)
 
     job = Job(plan, bool(controls), params, words)
     state = monitor.begin(job, limit, tolerance) or State(0, first_target(tolerance, limit), None)
@@ -81,17 +85,20 @@ def simulate(
         for done, more in hosts.waves(job, state.done, state.target):
             state = State(done, state.target, merge(state.moments, more) if state.done else more)
             monitor.update(state)
-        found = _summarise_on_host(job, state, controls)
+        found = _summarise_on_host(job, state, controls, scales)
         if not (target := next_target(found, tolerance, limit)):
             return found
         state = state._replace(target=target)
 
 
-def _summarise_on_host(job: Job, state: State, controls: Controls) -> Summary:
+def _summarise_on_host(job: Job, state: State, controls: Controls, scales: Any) -> Summary:
     plan, device = job.plan, hosts.describe(job)
+    scales = _by_case(plan, scales, np)
     each = [
-        summarise(Moments(*case), state.done, controls, plan.dtype, device, np)
-        for case in zip(*state.moments, strict=True)
+        summarise(
+            Moments(*case), tuple(s[i] for s in scales), state.done, controls, plan, device, np
+        )
+        for i, case in enumerate(zip(*state.moments, strict=True))
     ]
     found = _shaped(plan, jax.tree.map(lambda *cases: np.array(cases), *each))
     failures, heavy_tailed = np.int64(np.rint(found.failures)), found.heavy_tailed
@@ -103,20 +110,25 @@ def _summarise_on_host(job: Job, state: State, controls: Controls) -> Summary:
 
 
 def _simulate_traced(
-    plan: Plan, controls: Controls, replications: int, params: Any, key: jax.Array
+    plan: Plan, controls: Controls, replications: int, params: Any, key: jax.Array, scales: Any
 ) -> Summary:
-    def case(moments: Moments) -> Summary:
-        return summarise(moments, replications, controls, plan.dtype, plan.device_kind, jnp)
+    def case(moments: Moments, scales: Any) -> Summary:
+        found = summarise(moments, scales, replications, controls, plan, plan.device_kind, jnp)
+        return dataclasses.replace(found, replications=None)
 
     counter = jnp.result_type(int)
     counter = counter if replications <= jnp.iinfo(counter).max else plan.dtype
     moments = centred(run_fixed(plan, bool(controls), replications, params, key), jnp)
-    found = jax.vmap(lambda m: dataclasses.replace(case(m), replications=None))(moments)
+    found = jax.vmap(case)(moments, _by_case(plan, scales, jnp))
     return dataclasses.replace(
         _shaped(plan, found),
         replications=np.asarray(replications, counter),
         failures=found.failures.reshape(plan.shape).astype(counter),
     )
+
+
+def _by_case(plan: Plan, arrays: tuple[Any, ...], xp: Any) -> tuple[Any, ...]:
+    return tuple(xp.broadcast_to(xp.asarray(array), plan.shape).ravel() for array in arrays)
 
 
 def _shaped(plan: Plan, found: Summary) -> Summary:

@@ -1,0 +1,63 @@
+"""Control variates: the regression of column 0 on combinations of columns whose mean is 0."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxstein._simulation.engine.moments import Moments
+from jaxstein._simulation.engine.spread import widened
+
+Controls = tuple[tuple[float, ...], ...]
+
+_UNSEEN_KINK = 2.5  # The floor of a fitted standard error, in units of sd / n.
+_COLLINEAR = 100  # In units of rounding error.
+_IMPLAUSIBLE = 6  # In standard errors.
+_LEAST_FREEDOM = 0.05  # Of a lane that settles a slope almost alone.
+
+
+def regress(
+    moments: Moments, controls: Controls, event: Any, eps: float, xp: Any
+) -> tuple[Any, Any]:
+    """What the controls subtract from the mean of column 0, and the standard error that is left.
+
+    Gaussian elimination takes the controls in turn, and passes over any that is constant, or a
+    combination of the earlier ones, to within rounding. The error is the jackknife's over lanes,
+    which allows for slopes that were fitted to a few replications.
+    """
+    n, unit = xp.maximum(moments.count, 1), moments.unit[0]
+    rows = xp.asarray([np.eye(moments.mean.size)[0], *controls], moments.mean.dtype)
+    rows = rows * moments.unit[None]
+    rows = rows / xp.maximum(xp.abs(rows).max(1, keepdims=True), np.finfo(np.float32).tiny)
+    scatter = _product(rows, _product(rows, moments.scatter).T)
+    mean = _product(rows, (moments.mean / moments.unit)[:, None])[:, 0]
+    lanes = _product(rows, moments.lanes)
+    spreads = xp.sqrt(xp.maximum(xp.diagonal(moments.scatter), 0))
+    rounding = _COLLINEAR * eps * _product(xp.abs(rows), spreads[:, None])[:, 0] ** 2
+
+    # A control whose mean is plainly not 0, such as loss − SURE at an unseen jump, would bias.
+    plausible = (n * mean) ** 2 <= _IMPLAUSIBLE**2 * xp.diagonal(scatter)
+
+    total = xp.maximum(scatter[0, 0], 0)
+    correction, weight, leverage = 0, 1 / n, moments.sizes / n
+    for j in range(1, len(rows)):
+        usable = (scatter[j, j] > rounding[j]) & plausible[j]
+        precision = usable / xp.where(usable, scatter[j, j], 1)
+        slopes = scatter[:, j] * precision
+        correction += slopes[0] * mean[j]
+        weight = weight - precision * mean[j] * lanes[j]
+        leverage = leverage + precision * lanes[j] ** 2
+        mean, scatter = mean - slopes * mean[j], scatter - xp.outer(slopes, scatter[j])
+        lanes = lanes - xp.outer(slopes, lanes[j])
+
+    parts = weight * lanes[0] / xp.maximum(1 - leverage, _LEAST_FREEDOM)
+    evidence = xp.where((lanes[0] ** 2).sum() > rounding[0], parts, 0)
+    stderr = widened(unit * xp.sqrt((parts**2).sum()), evidence, event, xp)
+    # Past a kink that the sample missed, the controls may explain nothing. Such a kink has
+    # probability O(1/n), and the slopes' own bias is of that order too.
+    floor = (_UNSEEN_KINK / n) ** 2 * total / n + (eps * mean[0]) ** 2
+    return unit * correction, xp.hypot(stderr, unit * xp.sqrt(floor))
+
+
+def _product(left: Any, right: Any) -> Any:
+    """left @ right, without the reduced precision that a GPU gives to matrix products."""
+    return (left[:, :, None] * right[None]).sum(1)

@@ -1,0 +1,61 @@
+"""Whether column 0 has infinite variance, judged by Hill's index of its largest values."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from jaxstein._simulation.engine.moments import LANES, Moments
+
+_LIGHT = 0.4  # The index of the heaviest tail that is let pass. Variance is infinite from 0.5.
+_MARGIN = 2.5  # In standard errors of the index.
+_LONGEST_TAIL = LANES // 4
+_WIDEST_SPACING = 2.5
+_ORDINARY = 4  # How far noise alone commonly moves a loss, in scales.
+
+
+def is_heavy_tailed(moments: Moments, replications: int, scale: Any, xp: Any, *, twin: bool) -> Any:
+    """Whether column 0 has a power tail, alone or together with its `twin` in column 1.
+
+    Noise hides a shrinker's pole in the loss until a run is long. SURE shows the same pole bare,
+    and that counts as far as the loss rises with it.
+    """
+    used = min(replications, LANES)
+    sizes = xp.maximum(moments.sizes[:used], 1)
+    means = moments.unit[0] * moments.lanes[0, :used] / sizes
+    middle = xp.sort(means)[used // 2]
+    spread = xp.sort(xp.abs(means - middle) * xp.sqrt(sizes))[used // 2]
+    # An empty lane is taken to lie at the mean.
+    highs, lows = (
+        xp.where(moments.sizes[None, :used] > 0, extreme[:, :used] - centre[:, None], 0)
+        for extreme, centre in zip(
+            moments.extremes, (moments.mean[:2], -moments.mean[:2]), strict=True
+        )
+    )
+    # One huge value drags the mean, so distances are from the median. They are lengthened because
+    # an exponential tail looks like a power until it is far out.
+    far = xp.maximum(highs[0] - middle, lows[0] + middle) + _ORDINARY * scale + 2 * spread
+    heavy = _is_power(far, round(replications**0.4), replications, xp)
+    if not twin:
+        return heavy
+    high, low = highs[1].max(), lows[1].max()
+    from_other_end = xp.where(high > low, highs[1] + low, lows[1] + high)
+    shared = xp.maximum(xp.minimum(from_other_end, far + _ORDINARY * scale), scale)
+    return heavy | _is_power(shared, round(1.5 * replications**0.5), replications, xp)
+
+
+def _is_power(maxima: Any, tail: int, replications: int, xp: Any) -> Any:
+    """Whether the index of the `tail` largest of the lanes' maxima is clearly above `_LIGHT`."""
+    lanes = min(replications, LANES)
+    tail = min(tail, _LONGEST_TAIL, lanes - 1)
+    largest = xp.sort(maxima)[::-1][: tail + 1]
+    logs = xp.log(xp.maximum(largest, np.finfo(largest.dtype).tiny))
+    # Under a power law these spacings are exponential, with the index as their mean. The weights
+    # are the ranks, corrected for large values that share a lane.
+    ranks = np.arange(1, tail + 2)
+    chances = -np.expm1(np.log1p(-ranks / (lanes + 1)) * lanes / replications)
+    weights = ranks[:-1] * np.diff(np.log(ranks)) / np.diff(np.log(chances))
+    spacings = -xp.diff(logs) * weights.astype(logs.dtype)
+    # The gap between rare events and the rest is one wide spacing, and no sign of a power.
+    index = xp.minimum(spacings, _WIDEST_SPACING).mean()
+    return index > _LIGHT * (1 + _MARGIN / math.sqrt(tail))
