@@ -2,6 +2,7 @@
 
 `PEERS[name](shrinker, theta)` returns `run(replications) -> (mean loss, mean SURE)`. The noise has
 standard deviation 1, and `shrinker` is one of `SHRINKERS`; the soft threshold is `THRESHOLD`.
+With `sure=False` a peer computes the loss alone, and gives 0 for SURE.
 The Numba and NumPy peers time themselves in float32 and float64, and keep the faster.
 """
 
@@ -21,8 +22,10 @@ CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os
 
 
 def in_faster_precision(make):
-    def choose(shrinker, theta):
-        runs = [make(shrinker, np.asarray(theta, dtype)) for dtype in (np.float32, np.float64)]
+    def choose(shrinker, theta, sure=True):
+        runs = [
+            make(shrinker, np.asarray(theta, dtype), sure) for dtype in (np.float32, np.float64)
+        ]
         trial = max(CORES, 4_000_000 // np.size(theta))
         return min(runs, key=lambda run: min(seconds(run, trial) for _ in range(3)))
 
@@ -102,7 +105,7 @@ KERNELS = {
 
 
 @functools.cache
-def numba_totals(shrinker, real):
+def numba_totals(shrinker, real, with_sure):
     loss_and_sure = KERNELS[shrinker]
 
     @kernel
@@ -114,43 +117,47 @@ def numba_totals(shrinker, real):
                 x[i] = theta[i] + generator.standard_normal(dtype=real)
             loss, sure = loss_and_sure(x, theta)
             total_loss += loss
-            total_sure += sure
+            if with_sure:  # A constant, so that the compiler can drop SURE's arithmetic.
+                total_sure += sure
         return total_loss, total_sure
 
     return totals
 
 
-def numba_peer(shrinker, theta):
-    return on_threads(functools.partial(numba_totals(shrinker, theta.dtype.type), theta), CORES)
+def numba_peer(shrinker, theta, sure):
+    totals = numba_totals(shrinker, theta.dtype.type, sure)
+    return on_threads(functools.partial(totals, theta), CORES)
 
 
 # NumPy, in place on chunks that fit in cache. Each function returns totals over the rows of x.
 
 
-def numpy_james_stein(x, theta, *, free):
+def numpy_james_stein(x, theta, sure, *, free):
     d = theta.size
     constant = d - 2.0 - free
     if free:
         centre = (x @ np.full(d, 1 / d, x.dtype))[:, None]
         x -= centre
     spread = np.einsum("ij,ij->i", x, x)
-    sure = np.where(spread > constant, d - constant**2 / spread, spread - d + 2 * free)
+    if sure:
+        sure = np.where(spread > constant, d - constant**2 / spread, spread - d + 2 * free).sum()
     x *= np.maximum(1 - constant / spread, 0)[:, None]
     x -= theta
     if free:
         x += centre
-    return np.einsum("ij,ij->", x, x), sure.sum()
+    return np.einsum("ij,ij->", x, x), sure
 
 
-def numpy_soft_threshold(x, theta):
+def numpy_soft_threshold(x, theta, sure):
     clipped = np.clip(x, -THRESHOLD, THRESHOLD)
     x -= clipped
-    sure = np.einsum("ij,ij->", clipped, clipped) + 2 * np.count_nonzero(x != 0) - x.size
+    if sure:
+        sure = np.einsum("ij,ij->", clipped, clipped) + 2 * np.count_nonzero(x != 0) - x.size
     x -= theta
     return np.einsum("ij,ij->", x, x), sure
 
 
-def numpy_peer(shrinker, theta, threads=1):
+def numpy_peer(shrinker, theta, sure, threads=1):
     loss_and_sure = {
         "positive_part": functools.partial(numpy_james_stein, free=0),
         "soft_threshold": numpy_soft_threshold,
@@ -163,7 +170,7 @@ def numpy_peer(shrinker, theta, threads=1):
         for start in range(0, replications, rows):
             x = generator.standard_normal(dtype=theta.dtype, out=buffer[: replications - start])
             x += theta
-            total += loss_and_sure(x, theta)
+            total += loss_and_sure(x, theta, sure)
         return total
 
     return on_threads(totals, threads)
@@ -186,7 +193,7 @@ def jax_soft_threshold(x):
     return x - clipped, jnp.sum(clipped**2 + jnp.where(jnp.abs(x) > THRESHOLD, 1.0, -1.0))
 
 
-def jax_peer(shrinker, theta):
+def jax_peer(shrinker, theta, sure=True):
     estimate_and_sure = {
         "positive_part": functools.partial(jax_james_stein, free=0),
         "soft_threshold": jax_soft_threshold,
@@ -199,10 +206,12 @@ def jax_peer(shrinker, theta):
     def totals(theta, start, stop):
         def replicate(number):
             key = jax.random.fold_in(jax.random.key(0), number)
-            estimate, sure = estimate_and_sure(
+            estimate, score = estimate_and_sure(
                 theta + jax.random.normal(key, theta.shape, theta.dtype)
             )
-            return jnp.stack([jnp.sum((estimate - theta) ** 2), sure]) * (number < stop)
+            return jnp.stack([jnp.sum((estimate - theta) ** 2), score if sure else 0]) * (
+                number < stop
+            )
 
         return jax.vmap(replicate)(start + jnp.arange(rows)).sum(axis=0)
 

@@ -15,7 +15,7 @@ from jaxstein._simulation.engine.simulate import simulate
 from jaxstein._simulation.problems import Problem, Sampler, as_problem, is_random
 from jaxstein._simulation.replication import Errors, Replication, Sampling, checked
 from jaxstein._simulation.results import Mean, Risk
-from jaxstein._simulation.scale import noise_scale
+from jaxstein._simulation.scale import known_loss
 from jaxstein._sure.diagnosis import bad_input, bad_shrinker
 from jaxstein._sure.evaluate import compiled
 from jaxstein._sure.loss import as_operator
@@ -107,7 +107,7 @@ def risk(
         replications=replications,
         tolerance=tolerance,
         controls=replication.controls() if controls else (),
-        scales=(compiled(formula, noise_scale)(mean, inputs),) * (1 + sure),
+        loss=known_loss(formula, mean, inputs, sure=sure),
     )
     coordinates = None
     if per_coordinate:

@@ -16,7 +16,7 @@ _LEAST_FREEDOM = 0.05  # Of a lane that settles a slope almost alone.
 
 
 def regress(
-    moments: Moments, controls: Controls, event: Any, eps: float, xp: Any
+    moments: Moments, controls: Controls, unseen: Any, eps: float, xp: Any, *, jumps: bool
 ) -> tuple[Any, Any]:
     """What the controls subtract from the mean of column 0, and the standard error that is left.
 
@@ -39,6 +39,7 @@ def regress(
 
     total = xp.maximum(scatter[0, 0], 0)
     correction, weight, leverage = 0, 1 / n, moments.sizes / n
+    shapes = [lanes[0]]
     for j in range(1, len(rows)):
         usable = (scatter[j, j] > rounding[j]) & plausible[j]
         precision = usable / xp.where(usable, scatter[j, j], 1)
@@ -46,12 +47,15 @@ def regress(
         correction += slopes[0] * mean[j]
         weight = weight - precision * mean[j] * lanes[j]
         leverage = leverage + precision * lanes[j] ** 2
+        shapes.append(xp.where(usable, lanes[j], shapes[0]))
         mean, scatter = mean - slopes * mean[j], scatter - xp.outer(slopes, scatter[j])
         lanes = lanes - xp.outer(slopes, lanes[j])
 
     parts = weight * lanes[0] / xp.maximum(1 - leverage, _LEAST_FREEDOM)
     evidence = xp.where((lanes[0] ** 2).sum() > rounding[0], parts, 0)
-    stderr = widened(unit * xp.sqrt((parts**2).sum()), evidence, event, xp)
+    # A fit to a few events is no better known than they are, however small its residuals.
+    shapes = xp.stack([evidence, *shapes])
+    stderr = widened(unit * xp.sqrt((parts**2).sum()), shapes, unseen, xp, jumps=jumps).max()
     # Past a kink that the sample missed, the controls may explain nothing. Such a kink has
     # probability O(1/n), and the slopes' own bias is of that order too.
     floor = (_UNSEEN_KINK / n) ** 2 * total / n + (eps * mean[0]) ** 2

@@ -16,6 +16,7 @@ from jaxstein._simulation.engine.loops import run_fixed
 from jaxstein._simulation.engine.moments import Moments, centred, merge
 from jaxstein._simulation.engine.monitor import Monitor
 from jaxstein._simulation.engine.plan import Plan, Statistic, plan_for
+from jaxstein._simulation.engine.spread import Loss
 from jaxstein._simulation.engine.stopping import checked_limit, first_target, next_target
 from jaxstein._simulation.engine.summary import Controls, Summary, summarise
 from jaxstein._simulation.engine.workers import Job
@@ -31,7 +32,7 @@ def simulate(
     replications: int | float | None = None,
     tolerance: Any = None,
     controls: Controls = (),
-    scales: tuple[Any, ...] = (),
+    loss: Loss | None = None,
     settings: Any = None,
     monitor: Monitor | None = None,
 ) -> Summary:
@@ -49,9 +50,7 @@ def simulate(
         tolerance: The standard error to reach, which broadcasts against the cases. Not available
             under `jit`, `vmap` or `grad`.
         controls: Rows of coefficients over the columns, each a combination whose mean is 0.
-        scales: For a loss, one coordinate's noise variance in its units, which broadcasts against
-            the results. It bounds the events that a run may have missed. Give it twice if the
-            second column is SURE.
+        loss: What is known of the first column, if it is a loss. Error bars on rare events need it.
         settings: A pytree whose leading axis the results get too. The statistic is given
             `(params, setting)`, and every setting sees the same noise, drawn once.
         monitor: What shows the progress and keeps the checkpoint.
@@ -65,10 +64,11 @@ def simulate(
     limit, words = checked_limit(replications, tolerance), key_words(key)
     plan = plan_for(statistic, params, size, dtype, limit, settings)
     params, monitor = (params, settings), monitor or Monitor(progress=False)
+    loss = loss or Loss()
     if any(len(row) != plan.columns for row in controls):
         raise ValueError(f"Each control needs {plan.columns} coefficients, got {controls}.")
 
-    if plan.closes_over_tracers or is_traced((params, words, scales)) or is_staging():
+    if plan.closes_over_tracers or is_traced((params, words, loss)) or is_staging():
         if limit is None or tolerance is not None or monitor.checkpoint:
             raise ValueError(
                 f"{'checkpoint' if monitor.checkpoint else 'tolerance'} cannot be used under jit, "
@@ -77,7 +77,7 @@ def simulate(
         if "traced" not in plan.programs:
             pure = functools.partial(_simulate_traced, plan)
             plan.programs["traced"] = jax.jit(pure, static_argnums=(0, 1))
-        return plan.programs["traced"](controls, limit, params, words, scales)
+        return plan.programs["traced"](controls, limit, params, words, loss)
 
     job = Job(plan, bool(controls), params, words)
     state = monitor.begin(job, limit, tolerance) or State(0, first_target(tolerance, limit), None)
@@ -85,20 +85,18 @@ def simulate(
         for done, more in hosts.waves(job, state.done, state.target):
             state = State(done, state.target, merge(state.moments, more) if state.done else more)
             monitor.update(state)
-        found = _summarise_on_host(job, state, controls, scales)
+        found = _summarise_on_host(job, state, controls, loss)
         if not (target := next_target(found, tolerance, limit)):
             return found
         state = state._replace(target=target)
 
 
-def _summarise_on_host(job: Job, state: State, controls: Controls, scales: Any) -> Summary:
+def _summarise_on_host(job: Job, state: State, controls: Controls, loss: Loss) -> Summary:
     plan, device = job.plan, hosts.describe(job)
-    scales = _by_case(plan, scales, np)
+    losses = (dataclasses.replace(loss, scale=scale) for scale in _by_case(plan, loss, np).scale)
     each = [
-        summarise(
-            Moments(*case), tuple(s[i] for s in scales), state.done, controls, plan, device, np
-        )
-        for i, case in enumerate(zip(*state.moments, strict=True))
+        summarise(Moments(*case), loss, state.done, controls, plan, device, np)
+        for loss, *case in zip(losses, *state.moments, strict=True)
     ]
     found = _shaped(plan, jax.tree.map(lambda *cases: np.array(cases), *each))
     failures, heavy_tailed = np.int64(np.rint(found.failures)), found.heavy_tailed
@@ -110,16 +108,16 @@ def _summarise_on_host(job: Job, state: State, controls: Controls, scales: Any) 
 
 
 def _simulate_traced(
-    plan: Plan, controls: Controls, replications: int, params: Any, key: jax.Array, scales: Any
+    plan: Plan, controls: Controls, replications: int, params: Any, key: jax.Array, loss: Loss
 ) -> Summary:
-    def case(moments: Moments, scales: Any) -> Summary:
-        found = summarise(moments, scales, replications, controls, plan, plan.device_kind, jnp)
+    def case(moments: Moments, loss: Loss) -> Summary:
+        found = summarise(moments, loss, replications, controls, plan, plan.device_kind, jnp)
         return dataclasses.replace(found, replications=None)
 
     counter = jnp.result_type(int)
     counter = counter if replications <= jnp.iinfo(counter).max else plan.dtype
     moments = centred(run_fixed(plan, bool(controls), replications, params, key), jnp)
-    found = jax.vmap(case)(moments, _by_case(plan, scales, jnp))
+    found = jax.vmap(case)(moments, _by_case(plan, loss, jnp))
     return dataclasses.replace(
         _shaped(plan, found),
         replications=np.asarray(replications, counter),
@@ -127,8 +125,9 @@ def _simulate_traced(
     )
 
 
-def _by_case(plan: Plan, arrays: tuple[Any, ...], xp: Any) -> tuple[Any, ...]:
-    return tuple(xp.broadcast_to(xp.asarray(array), plan.shape).ravel() for array in arrays)
+def _by_case(plan: Plan, loss: Loss, xp: Any) -> Loss:
+    scale = xp.broadcast_to(xp.asarray(loss.scale, plan.dtype), plan.shape)
+    return dataclasses.replace(loss, scale=scale.ravel())
 
 
 def _shaped(plan: Plan, found: Summary) -> Summary:

@@ -4,37 +4,56 @@ They read the shape of a mean's distribution from its `parts`: what each lane of
 to its error. The parts are independent, so their cumulants add up to those of the mean.
 """
 
+import dataclasses
 import math
 from typing import Any
 
-_SKEW = 8
-_FADING = 1.5
+import jax
+
+_SKEW = 8  # With one event in the sample, the error is three times that event.
+_NEXT_EVENT = 6  # How much larger than the largest so far it may well be.
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Loss:
+    """What is known of column 0 before any draw, if it is a loss. A sample cannot show this.
+
+    Attributes:
+        scale: One coordinate's noise variance in the loss's units. It broadcasts against the cases.
+        jumps: Whether the estimator is known to jump.
+        sure: Whether column 1 is SURE.
+    """
+
+    scale: Any = 0.0
+    jumps: bool = dataclasses.field(default=False, metadata={"static": True})
+    sure: bool = dataclasses.field(default=False, metadata={"static": True})
 
 
 def unseen_event(n: Any, size: int, xp: Any) -> Any:
     """What an event too rare to have been seen could add to a mean loss, in units of σ².
 
-    The noise in n replications reaches about √(2 log(n·size))·σ. A jump that lies just beyond it
+    The noise in n replications reaches about √(2 log(n·size))·σ. A kink that lies just beyond it
     can throw a coordinate about twice as far, and does so about once in n.
     """
     return 2**2 * 2 * (xp.log(n) + math.log(max(size, 1))) / n
 
 
-def widened(stderr: Any, parts: Any, event: Any, xp: Any) -> Any:
+def widened(stderr: Any, parts: Any, unseen: Any, xp: Any, *, jumps: bool) -> Any:
     """A sample's `stderr`, allowing for the shape of its `parts` along their last axis.
 
-    `event` is what one event too rare to have been seen could add to the mean.
+    `unseen` is the most that a missed event adds to the mean. It counts in full if the sample is
+    flat or the estimator `jumps`. Otherwise the events that were seen soon speak for the rest.
     """
-    peak = xp.abs(parts).max(-1, keepdims=True)
-    parts = parts / xp.where(peak > 0, peak, 1)
+    peak = xp.abs(parts).max(-1)
+    parts = parts / xp.where(peak > 0, peak, 1)[..., None]
     squares = parts * parts
-    second, third, fourth = (
-        xp.maximum(xp.abs((squares * power).sum(-1)), least)
-        for power, least in ((1, 1), (parts, 0), (squares, 1))
-    )
+    second, fourth = (xp.maximum(powers.sum(-1), 1) for powers in (squares, squares * squares))
     # A sample that falls short of a skewed mean understates its variance too. For a count of k
     # events the squared skewness is 1/k, so this adds to the count, as a score interval does.
-    stderr = stderr * xp.sqrt(1 + _SKEW * third**2 / second**3)
-    # For k equal events this is k. The sample speaks for itself once it has a few.
-    events = xp.where(peak[..., 0] > 0, second**2 / fourth, 0)
-    return xp.hypot(stderr, event * xp.exp(-_FADING * events))
+    skewed = stderr * xp.sqrt(1 + _SKEW * (squares * parts).sum(-1) ** 2 / second**3)
+    if not jumps:
+        events = second**2 / fourth  # For k equal events, this is k.
+        guess = xp.minimum(unseen, _NEXT_EVENT * stderr / xp.sqrt(second)) / xp.sqrt(events)
+        unseen = xp.where(peak > 0, xp.maximum(guess, unseen * xp.exp(-events)), unseen)
+    return xp.hypot(skewed, unseen)

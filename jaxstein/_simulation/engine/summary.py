@@ -10,7 +10,7 @@ from jaxstein._simulation.engine.controls import Controls as Controls
 from jaxstein._simulation.engine.controls import regress
 from jaxstein._simulation.engine.moments import Moments
 from jaxstein._simulation.engine.plan import Plan
-from jaxstein._simulation.engine.spread import unseen_event, widened
+from jaxstein._simulation.engine.spread import Loss, unseen_event, widened
 from jaxstein._simulation.engine.tails import is_heavy_tailed
 
 
@@ -31,32 +31,33 @@ class Summary:
 
 def summarise(
     moments: Moments,
-    scales: tuple[Any, ...],
+    loss: Loss,
     replications: int,
     controls: Controls,
     plan: Plan,
     device: str,
     xp: Any,
 ) -> Summary:
-    """Summarise one case, with the `scales` of `simulate`; `xp` is `numpy` or `jax.numpy`."""
+    """Summarise one case; `xp` is `numpy` or `jax.numpy`."""
     means = xp.where(moments.count > 0, moments.mean, np.nan)
     # Derivatives are those of the plain mean. A control need not keep its mean of 0 when it is
     # differentiated draw by draw: SURE, for one, has steps.
     if xp is not np:
-        moments, scales = jax.lax.stop_gradient((moments, scales))
+        moments, loss = jax.lax.stop_gradient((moments, loss))
     n = xp.maximum(moments.count, 1)
-    scale = xp.asarray([*scales] + [0] * (plan.columns - len(scales)), means.dtype)
-    events = scale * unseen_event(n, plan.size, xp)
+    losses = (np.arange(plan.columns) <= loss.sure).astype(means.dtype)
+    unseen = loss.scale * unseen_event(n, plan.size, xp)
     variances = xp.maximum(xp.diagonal(moments.scatter), 0) / xp.maximum(n - 1, 1)
-    stderrs = widened(moments.unit * xp.sqrt(variances / n), moments.lanes, events, xp)
+    stderrs = moments.unit * xp.sqrt(variances / n)
+    stderrs = widened(stderrs, moments.lanes, unseen * losses, xp, jumps=loss.jumps)
     stderrs = xp.where(n > 1, stderrs, np.nan)
     value, stderr = means[0], stderrs[0]
     if controls:
         eps = float(np.finfo(plan.dtype).eps)
-        correction, error = regress(moments, controls, events[0], eps, xp)
+        correction, error = regress(moments, controls, unseen, eps, xp, jumps=loss.jumps)
         helps = error < stderr
         value, stderr = value - xp.where(helps, correction, 0), xp.where(helps, error, stderr)
-    heavy_tailed = is_heavy_tailed(moments, replications, scale[0], xp, twin=len(scales) > 1)
+    heavy_tailed = is_heavy_tailed(moments, replications, loss, xp)
     return Summary(
         value, stderr, means, stderrs, replications, moments.failures, heavy_tailed, device
     )

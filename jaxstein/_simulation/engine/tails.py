@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxstein._simulation.engine.moments import LANES, Moments
+from jaxstein._simulation.engine.spread import Loss
 
 _LIGHT = 0.4  # The index of the heaviest tail that is let pass. Variance is infinite from 0.5.
 _MARGIN = 2.5  # In standard errors of the index.
@@ -14,13 +15,13 @@ _WIDEST_SPACING = 2.5
 _ORDINARY = 4  # How far noise alone commonly moves a loss, in scales.
 
 
-def is_heavy_tailed(moments: Moments, replications: int, scale: Any, xp: Any, *, twin: bool) -> Any:
-    """Whether column 0 has a power tail, alone or together with its `twin` in column 1.
+def is_heavy_tailed(moments: Moments, replications: int, loss: Loss, xp: Any) -> Any:
+    """Whether column 0 has a power tail, alone or together with SURE.
 
     Noise hides a shrinker's pole in the loss until a run is long. SURE shows the same pole bare,
     and that counts as far as the loss rises with it.
     """
-    used = min(replications, LANES)
+    used, scale = min(replications, LANES), loss.scale
     sizes = xp.maximum(moments.sizes[:used], 1)
     means = moments.unit[0] * moments.lanes[0, :used] / sizes
     middle = xp.sort(means)[used // 2]
@@ -36,11 +37,13 @@ def is_heavy_tailed(moments: Moments, replications: int, scale: Any, xp: Any, *,
     # an exponential tail looks like a power until it is far out.
     far = xp.maximum(highs[0] - middle, lows[0] + middle) + _ORDINARY * scale + 2 * spread
     heavy = _is_power(far, round(replications**0.4), replications, xp)
-    if not twin:
+    if not loss.sure:
         return heavy
     high, low = highs[1].max(), lows[1].max()
     from_other_end = xp.where(high > low, highs[1] + low, lows[1] + high)
-    shared = xp.maximum(xp.minimum(from_other_end, far + _ORDINARY * scale), scale)
+    shared = xp.maximum(
+        xp.minimum(from_other_end, far + _ORDINARY * scale), xp.maximum(scale, spread)
+    )
     return heavy | _is_power(shared, round(1.5 * replications**0.5), replications, xp)
 
 
@@ -57,5 +60,8 @@ def _is_power(maxima: Any, tail: int, replications: int, xp: Any) -> Any:
     weights = ranks[:-1] * np.diff(np.log(ranks)) / np.diff(np.log(chances))
     spacings = -xp.diff(logs) * weights.astype(logs.dtype)
     # The gap between rare events and the rest is one wide spacing, and no sign of a power.
-    index = xp.minimum(spacings, _WIDEST_SPACING).mean()
-    return index > _LIGHT * (1 + _MARGIN / math.sqrt(tail))
+    spacings = xp.minimum(spacings, _WIDEST_SPACING)
+    # Nor is a tail that thins out towards its end, or one that comes in clusters.
+    lasts = spacings[: -(-tail // 2)].mean() > _LIGHT
+    even = xp.median(spacings) > _LIGHT * math.log(2)
+    return lasts & even & (spacings.mean() > _LIGHT * (1 + _MARGIN / math.sqrt(tail)))
