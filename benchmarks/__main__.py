@@ -5,7 +5,16 @@ import sys
 
 from benchmarks.timing import machine
 
-SUITES = ("simulation", "tolerance", "coverage", "exact", "probes", "tuning", "catalogue")
+SUITES = (
+    "simulation",
+    "tolerance",
+    "coverage",
+    "studies",
+    "exact",
+    "probes",
+    "tuning",
+    "catalogue",
+)
 
 if unknown := set(sys.argv[1:]) - set(SUITES):
     sys.exit(f"No benchmark is called {', '.join(unknown)}. Choose from {', '.join(SUITES)}.")

@@ -16,7 +16,7 @@ _LEAST_FREEDOM = 0.05  # Of a lane that settles a slope almost alone.
 
 
 def regress(
-    moments: Moments, controls: Controls, unseen: Any, eps: float, xp: Any, *, jumps: bool
+    moments: Moments, controls: Controls, unseen: Any, eps: float, xp: Any, *, jumps: Any
 ) -> tuple[Any, Any]:
     """What the controls subtract from the mean of column 0, and the standard error that is left.
 

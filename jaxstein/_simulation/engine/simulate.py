@@ -93,13 +93,15 @@ def simulate(
 
 def _summarise_on_host(job: Job, state: State, controls: Controls, loss: Loss) -> Summary:
     plan, device = job.plan, hosts.describe(job)
-    losses = (dataclasses.replace(loss, scale=scale) for scale in _by_case(plan, loss, np).scale)
+    known = _by_case(plan, loss, np)
     each = [
-        summarise(Moments(*case), loss, state.done, controls, plan, device, np)
-        for loss, *case in zip(losses, *state.moments, strict=True)
+        summarise(
+            Moments(*case), Loss(scale, jumps, loss.sure), state.done, controls, plan, device, np
+        )
+        for scale, jumps, *case in zip(known.scale, known.jumps, *state.moments, strict=True)
     ]
     found = _shaped(plan, jax.tree.map(lambda *cases: np.array(cases), *each))
-    failures, heavy_tailed = np.int64(np.rint(found.failures)), found.heavy_tailed
+    failures, heavy_tailed = np.rint(found.failures).astype(np.int64), found.heavy_tailed
     if not plan.shape:
         failures, heavy_tailed = failures.item(), heavy_tailed.item()
     return dataclasses.replace(
@@ -126,8 +128,8 @@ def _simulate_traced(
 
 
 def _by_case(plan: Plan, loss: Loss, xp: Any) -> Loss:
-    scale = xp.broadcast_to(xp.asarray(loss.scale, plan.dtype), plan.shape)
-    return dataclasses.replace(loss, scale=scale.ravel())
+    loss = dataclasses.replace(loss, scale=xp.asarray(loss.scale, plan.dtype))
+    return jax.tree.map(lambda known: xp.broadcast_to(known, plan.shape).ravel(), loss)
 
 
 def _shaped(plan: Plan, found: Summary) -> Summary:

@@ -21,12 +21,12 @@ class Loss:
 
     Attributes:
         scale: One coordinate's noise variance in the loss's units. It broadcasts against the cases.
-        jumps: Whether the estimator is known to jump.
+        jumps: Whether the estimator is known to jump. So does this.
         sure: Whether column 1 is SURE.
     """
 
     scale: Any = 0.0
-    jumps: bool = dataclasses.field(default=False, metadata={"static": True})
+    jumps: Any = False
     sure: bool = dataclasses.field(default=False, metadata={"static": True})
 
 
@@ -39,7 +39,7 @@ def unseen_event(n: Any, size: int, xp: Any) -> Any:
     return 2**2 * 2 * (xp.log(n) + math.log(max(size, 1))) / n
 
 
-def widened(stderr: Any, parts: Any, unseen: Any, xp: Any, *, jumps: bool) -> Any:
+def widened(stderr: Any, parts: Any, unseen: Any, xp: Any, *, jumps: Any) -> Any:
     """A sample's `stderr`, allowing for the shape of its `parts` along their last axis.
 
     `unseen` is the most that a missed event adds to the mean. It counts in full if the sample is
@@ -52,8 +52,7 @@ def widened(stderr: Any, parts: Any, unseen: Any, xp: Any, *, jumps: bool) -> An
     # A sample that falls short of a skewed mean understates its variance too. For a count of k
     # events the squared skewness is 1/k, so this adds to the count, as a score interval does.
     skewed = stderr * xp.sqrt(1 + _SKEW * (squares * parts).sum(-1) ** 2 / second**3)
-    if not jumps:
-        events = second**2 / fourth  # For k equal events, this is k.
-        guess = xp.minimum(unseen, _NEXT_EVENT * stderr / xp.sqrt(second)) / xp.sqrt(events)
-        unseen = xp.where(peak > 0, xp.maximum(guess, unseen * xp.exp(-events)), unseen)
-    return xp.hypot(skewed, unseen)
+    events = second**2 / fourth  # For k equal events, this is k.
+    guess = xp.minimum(unseen, _NEXT_EVENT * stderr / xp.sqrt(second)) / xp.sqrt(events)
+    faded = xp.maximum(guess, unseen * xp.exp(-events))
+    return xp.hypot(skewed, xp.where(jumps | (peak == 0), unseen, faded))
