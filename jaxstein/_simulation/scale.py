@@ -17,7 +17,7 @@ def may_jump(experiment: Experiment) -> list[bool]:
 
 
 def noise_scale(experiment: Experiment) -> Any:
-    """The noise variance in the units of the loss, or 0 for a statistic, whose units are unknown."""
+    """The noise variance in the loss's units, or 0 for a statistic, whose units are unknown."""
     replication, scene = experiment
     if replication.statistic:
         return 0.0

@@ -4,7 +4,6 @@ import dataclasses
 import itertools
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -68,7 +67,7 @@ def run(stack: Stack, controls: bool, tolerance: Any, **how: Any) -> tuple[list[
 def _known(stack: Stack) -> Loss:
     """For each setting, the padding included, and for each shrinker and pair."""
     experiments = list(stack.experiments.values())
-    scales = np.resize(list(map(noise_scale, experiments)), len(jax.tree.leaves(stack.stacked)[0]))
+    scales = np.resize(list(map(noise_scale, experiments)), len(stack.stacked[-1]))
     jumps = may_jump(experiments[0])
     jumps += [jumps[a] or jumps[b] for a, b in pairs(len(jumps))]
     return Loss(scales[:, None, None], np.array(jumps)[:, None])

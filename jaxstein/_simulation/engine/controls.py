@@ -17,8 +17,8 @@ _LEAST_FREEDOM = 0.05  # Of a lane that settles a slope almost alone.
 
 def regress(
     moments: Moments, controls: Controls, unseen: Any, eps: float, xp: Any, *, jumps: Any
-) -> tuple[Any, Any]:
-    """What the controls subtract from the mean of column 0, and the standard error that is left.
+) -> tuple[Any, Any, Any]:
+    """What the controls subtract from column 0's mean, and the error left: bare, then widened.
 
     Gaussian elimination takes the controls in turn, and passes over any that is constant, or a
     combination of the earlier ones, to within rounding. The error is the jackknife's over lanes,
@@ -53,13 +53,13 @@ def regress(
 
     parts = weight * lanes[0] / xp.maximum(1 - leverage, _LEAST_FREEDOM)
     evidence = xp.where((lanes[0] ** 2).sum() > rounding[0], parts, 0)
+    bare = unit * xp.sqrt((parts**2).sum())
     # A fit to a few events is no better known than they are, however small its residuals.
-    shapes = xp.stack([evidence, *shapes])
-    stderr = widened(unit * xp.sqrt((parts**2).sum()), shapes, unseen, xp, jumps=jumps).max()
+    stderr = widened(bare, xp.stack([evidence, *shapes]), unseen, xp, jumps=jumps).max()
     # Past a kink that the sample missed, the controls may explain nothing. Such a kink has
     # probability O(1/n), and the slopes' own bias is of that order too.
     floor = (_UNSEEN_KINK / n) ** 2 * total / n + (eps * mean[0]) ** 2
-    return unit * correction, xp.hypot(stderr, unit * xp.sqrt(floor))
+    return unit * correction, bare, xp.hypot(stderr, unit * xp.sqrt(floor))
 
 
 def _product(left: Any, right: Any) -> Any:

@@ -11,7 +11,7 @@ from jaxstein._compile import is_traced
 from jaxstein._simulation.engine.summary import Summary
 
 _FIRST_ROUND = 256
-_GREATEST_GROWTH = 16
+_GREATEST_GROWTH = 32
 _ENOUGH_TO_JUDGE_TAILS = 1_000_000
 _OUT_OF_REACH = 1e14
 
@@ -31,16 +31,20 @@ def next_target(found: Summary, tolerance: Any, limit: int | None) -> int | None
         return None if done == limit else limit
     judged = limit is None and done >= _ENOUGH_TO_JUDGE_TAILS
     hopeful = np.isfinite(found.stderr) & ~np.logical_and(judged, found.heavy_tailed)
-    excess = float(np.max(np.where(hopeful, found.stderr, 0) / np.asarray(tolerance)))
-    if excess <= 1:
+    whole, bare = (
+        np.minimum(np.where(hopeful, error, 0) / np.asarray(tolerance, float), _OUT_OF_REACH) ** 2
+        for error in (found.stderr, found.bare)
+    )
+    if whole.max() <= 1:
         return None
-    needed = done * min(excess, _OUT_OF_REACH) ** 2
+    # A run g times as long has the variance bare/g + (whole − bare)/g², which must come to 1.
+    needed = done * float(np.max(bare / 2 + np.sqrt(bare**2 / 4 + np.maximum(whole - bare, 0))))
     if judged and needed > _OUT_OF_REACH:
         raise ValueError(
             f"A tolerance of {np.min(tolerance):g} would take about {needed:.0e} replications. "
             "Raise it, or cap the run with replications."
         )
-    target = _coarse(min(1.05 * needed, _GREATEST_GROWTH * done))
+    target = _coarse(min(1.08 * needed, _GREATEST_GROWTH * done))
     return min(target, limit or target)
 
 

@@ -21,6 +21,7 @@ class Summary:
 
     value: Any  # The mean of column 0, by control variates where there are any.
     stderr: Any
+    bare: Any  # `stderr` less its allowances for skew and rare events, which fall like 1/n.
     means: Any  # The plain mean of each column.
     stderrs: Any
     replications: Any  # Including the failures.
@@ -48,16 +49,17 @@ def summarise(
     losses = (np.arange(plan.columns) <= loss.sure).astype(means.dtype)
     unseen = loss.scale * unseen_event(n, plan.size, xp)
     variances = xp.maximum(xp.diagonal(moments.scatter), 0) / xp.maximum(n - 1, 1)
-    stderrs = moments.unit * xp.sqrt(variances / n)
-    stderrs = widened(stderrs, moments.lanes, unseen * losses, xp, jumps=loss.jumps)
+    bares = moments.unit * xp.sqrt(variances / n)
+    stderrs = widened(bares, moments.lanes, unseen * losses, xp, jumps=loss.jumps)
     stderrs = xp.where(n > 1, stderrs, np.nan)
-    value, stderr = means[0], stderrs[0]
+    value, bare, stderr = means[0], bares[0], stderrs[0]
     if controls:
         eps = float(np.finfo(plan.dtype).eps)
-        correction, error = regress(moments, controls, unseen, eps, xp, jumps=loss.jumps)
+        correction, left, error = regress(moments, controls, unseen, eps, xp, jumps=loss.jumps)
         helps = error < stderr
-        value, stderr = value - xp.where(helps, correction, 0), xp.where(helps, error, stderr)
+        value = value - xp.where(helps, correction, 0)
+        bare, stderr = xp.where(helps, left, bare), xp.where(helps, error, stderr)
     heavy_tailed = is_heavy_tailed(moments, replications, loss, xp)
     return Summary(
-        value, stderr, means, stderrs, replications, moments.failures, heavy_tailed, device
+        value, stderr, bare, means, stderrs, replications, moments.failures, heavy_tailed, device
     )
