@@ -1,107 +1,136 @@
-import dataclasses
-from collections.abc import Callable
+import functools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from scipy import integrate, stats
+from scipy import stats
 
-from jaxstein._simulation.engine.simulate import simulate
+import jaxstein as js
+from jaxstein import shrinkers as s
 
-CONTROLS = ((1, -1, 0, 0), (0, 0, 1, 0), (0, 0, 0, 1))
-
-
-@dataclasses.dataclass(frozen=True)
-class Risk:
-    shrinker: Callable
-
-    def __call__(self, theta, z, key):
-        x = theta + z
-        estimate, divergence = self.shrinker(x), jnp.trace(jax.jacfwd(self.shrinker)(x))
-        sure = jnp.sum((estimate - x) ** 2) + 2 * divergence - x.size
-        return jnp.sum((estimate - theta) ** 2), sure, jnp.sum(z**2) - z.size, theta @ z
-
-
-def james_stein(x):
-    return x * (1 - (x.size - 2) / jnp.sum(x**2))
-
-
-def positive_part(x):
-    return x * jnp.maximum(1 - (x.size - 2) / jnp.sum(x**2), 0)
-
-
-def soft(x):
-    return x - jnp.clip(x, -1, 1)
-
-
-def half(x):
-    return x / 2
+RUNS = 500
 
 
 def pole(x):
-    return x - x / jnp.sum(x**2)
+    return x - x / (x @ x)
 
 
-def soft_risk(theta):
-    def loss(x):
-        return (x - np.clip(x, -1, 1) - theta) ** 2 * stats.norm.pdf(x - theta)
-
-    return integrate.quad(loss, theta - 12, theta + 12, points=[-1, 1])[0]
-
-
-def risk(shrinker, theta, key=0, controls=CONTROLS, **options):
-    return simulate(
-        Risk(shrinker),
-        theta,
-        size=theta.size,
-        dtype="float32",
-        key=key,
-        controls=controls,
-        **options,
-    )
-
-
-def many(shrinker, theta, runs, replications, controls=CONTROLS):
-    found = [risk(shrinker, theta, key, controls, replications=replications) for key in range(runs)]
+def many(case, runs, **length):
+    found = [js.risk(*case, sigma=1.0, key=key, **length) for key in range(runs)]
     return jax.tree.map(lambda *fields: np.array(fields), *found)
 
 
-POSITIVE_PART_RISK = stats.chi2(10).expect(lambda s: (s - 8) ** 2 / s, lb=8)
-LIGHT_TAILED = {
-    "kink": (positive_part, np.zeros(10), POSITIVE_PART_RISK),
-    "sparse": (soft, np.r_[3.0, 3, np.zeros(8)], 2 * soft_risk(3) + 8 * soft_risk(0)),
-    "rare kink": (soft, np.full(1, 3.5), soft_risk(3.5)),
-    "very rare kink": (soft, np.full(1, 5.0), soft_risk(5)),
-    "collinear controls": (half, np.ones(10), 5),
-    "constant control": (james_stein, np.zeros(10), 2),
+def coverage(found, truth):
+    return np.mean(abs(found.value - truth) <= 1.96 * found.stderr)
+
+
+def hard_risk(theta, t):
+    """θ² inside the threshold, and z² outside it."""
+    low, high, z = -t - theta, t - theta, stats.norm
+    inside = z.cdf(high) - z.cdf(low)
+    return theta**2 * inside + 1 - inside + high * z.pdf(high) - low * z.pdf(low)
+
+
+def soft_risk_at_zero(t):
+    return 2 * ((1 + t**2) * stats.norm.sf(t) - t * stats.norm.pdf(t))
+
+
+LIGHT = {
+    "pole in ten dimensions": ((s.james_stein, np.zeros(10)), 2),
+    "distant kink": ((s.positive_part, np.r_[4.0, 0, 0]), None),
+    "mostly zero": ((s.soft_threshold, np.zeros(10), 3.0), 10 * soft_risk_at_zero(3)),
+    "rare kink in SURE": ((s.soft_threshold, np.full(10, 6.0), 3.0), None),
+    "rare jump": ((s.hard_threshold, np.full(1, 6.3), 4.0), hard_risk(6.3, 4)),
 }
 
 
-@pytest.mark.parametrize("case", LIGHT_TAILED)
-@pytest.mark.parametrize(("runs", "replications"), [(500, 200), (60, 100_000)])
-def test_intervals_cover_and_light_tails_are_not_flagged(case, runs, replications):
-    shrinker, theta, truth = LIGHT_TAILED[case]
-    found = many(shrinker, theta, runs, replications)
-    slack = 2 * (0.05 * 0.95 / runs) ** 0.5
+@functools.cache
+def light(name):
+    case, truth = LIGHT[name]
+    return case, truth or js.exact_risk(*case, sigma=1).value
 
-    assert np.mean(abs(found.value - truth) < 1.96 * found.stderr) > 0.95 - slack
-    assert np.mean(abs(found.means[:, 0] - truth) < 1.96 * found.stderrs[:, 0]) > 0.92 - slack
-    assert np.all(found.stderr <= found.stderrs[:, 0])
-    assert found.heavy_tailed.mean() < 0.05 + slack
+
+@pytest.mark.parametrize("name", LIGHT)
+def test_short_runs_cover_and_light_tails_are_not_flagged(name):
+    case, truth = light(name)
+    found = many(case, RUNS, replications=200)
+    assert coverage(found, truth) >= 0.92
+    assert coverage(found.loss, truth) >= 0.92
+    assert np.all(found.stderr <= found.loss.stderr)
+    assert found.heavy_tailed.mean() < 0.05
+
+
+@pytest.mark.parametrize("name", ["mostly zero", "rare kink in SURE"])
+def test_a_few_dozen_rare_events_are_no_heavy_tail(name):
+    assert many(light(name)[0], 100, replications=2000).heavy_tailed.mean() < 0.05
+
+
+@pytest.mark.parametrize("name", ["mostly zero", "rare jump"])
+def test_long_runs_have_error_bars_no_wider_than_their_errors(name):
+    (case, truth), runs = light(name), 100
+    found = many(case, runs, replications=100_000)
+    for mean in (found, found.loss):
+        ratio = np.median(mean.stderr) / np.sqrt(np.mean((mean.value - truth) ** 2))
+        assert abs(ratio - 1) < 4 / np.sqrt(2 * runs)
+
+
+@pytest.mark.parametrize("controls", [True, False])
+def test_a_tolerance_does_not_stop_for_want_of_events(controls):
+    case, truth = light("mostly zero")
+    found = many(case, 200, tolerance=truth / 2, controls=controls)
+    assert np.all(found.stderr <= truth / 2)
+    assert coverage(found, truth) >= 0.92
+
+
+def test_a_tolerance_that_the_allowances_decide_is_not_overshot():
+    found = js.risk(s.james_stein, np.zeros(10), sigma=1.0, tolerance=0.005)
+    assert 0.004 < found.stderr <= 0.005
+
+
+@pytest.mark.parametrize(("sigma", "weight"), [(1, 1), (1e-6, 1), (1e6, 1), (1, 1e4)])
+def test_a_sample_of_zeros_has_an_error_bar_in_the_units_of_the_loss(sigma, weight):
+    found = js.risk(
+        *(s.hard_threshold, np.zeros(1), 4.0 * sigma),
+        sigma=float(sigma),
+        weights=float(weight),
+        replications=200,
+    )
+    assert found.value == 0
+    # Up to 3 in 200 may go unseen, and each would lose over 16σ².
+    assert 16 * 3 / 200 < 1.96 * found.stderr / (weight * sigma**2) < 0.5
+
+
+def test_compare_allows_for_unseen_events_in_each_setting():
+    rules = {"soft": lambda x, sigma: s.soft_threshold(x, 5 * sigma), "zero": lambda x: 0 * x}
+    found = js.compare(rules, np.zeros(2), grid={"sigma": [1.0, 10.0]}, replications=200)
+    alone = js.risk(rules["soft"], np.zeros(2), sigma=1.0, replications=200).stderr
+    assert alone > 0
+    np.testing.assert_allclose(found.to_frame()["stderr"], [alone, 100 * alone] * 2, rtol=1e-5)
+
+
+def test_a_traced_run_has_the_same_error_bars():
+    def run(theta):
+        return js.risk(s.soft_threshold, theta, 3.0, sigma=1.0, replications=2000)
+
+    eager, traced = run(jnp.zeros(10)), jax.jit(run)(jnp.zeros(10))
+    for a, b in zip(jax.tree.leaves(eager), jax.tree.leaves(traced), strict=True):
+        np.testing.assert_allclose(a, b, rtol=0.01)
 
 
 def test_controls_cut_the_variance():
-    found = risk(positive_part, np.zeros(10), replications=100_000)
-    assert (found.stderrs[0] / found.stderr) ** 2 > 40
+    found = js.risk(s.positive_part, np.zeros(10), sigma=1.0, replications=100_000)
+    assert (found.loss.stderr / found.stderr) ** 2 > 40
 
 
-@pytest.mark.parametrize(("shrinker", "size"), [(pole, 2), (james_stein, 3)])
-def test_infinite_variance_is_flagged(shrinker, size):
-    assert many(shrinker, np.zeros(size), 20, 200_000, controls=()).heavy_tailed.mean() >= 0.9
+@pytest.mark.parametrize(
+    ("f", "d", "replications"), [(pole, 2, 200), (s.james_stein, 3, 2000), (s.james_stein, 4, 1e5)]
+)
+def test_infinite_variance_is_flagged(f, d, replications):
+    assert many((f, np.zeros(d)), 50, replications=replications).heavy_tailed.mean() >= 0.9
 
 
 def test_a_tolerance_does_not_chase_an_infinite_risk():
-    found = risk(pole, np.zeros(2), controls=(), tolerance=1e-3)
+    found = js.risk(pole, np.zeros(2), sigma=1.0, sure=False, tolerance=1e-3)
     assert found.heavy_tailed
     assert found.replications < 10**8
