@@ -14,6 +14,7 @@ SUITES = (
     "probes",
     "tuning",
     "catalogue",
+    "gpu",
 )
 
 if unknown := set(sys.argv[1:]) - set(SUITES):

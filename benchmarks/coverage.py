@@ -31,7 +31,7 @@ LIGHT = {
     "soft 3, θ = 0": (s.soft_threshold, np.zeros(10), 3.0),
     "soft 4, θ = 0": (s.soft_threshold, np.zeros(100), 4.0),
     "soft 3, θ = 6": (s.soft_threshold, np.full(10, 6.0), 3.0),
-    "soft 4, 1% at 8": (s.soft_threshold, spikes(1000, 8), 4.0),
+    "soft 4, 1% at 8": (s.soft_threshold, spikes(100, 8), 4.0),
     "hard 2, θ = 1": (s.hard_threshold, np.ones(10), 2.0),
     "hard 3, θ = 0": (s.hard_threshold, np.zeros(1), 3.0),
     "hard 4, θ = 0": (s.hard_threshold, np.zeros(100), 4.0),
