@@ -104,13 +104,15 @@ def without_dead_nans(fn: Callable[..., Any], program: Program) -> Callable[...,
     """`fn`, which runs `program`, with a gradient that a NaN in a branch not taken cannot spoil."""
     names = {step.name for step in program.walk()}
     risky = names & {"div", "sqrt", "rsqrt", "log", "log1p", "pow", "integer_pow", "exp"}
-    return rewrite(fn, _guarded) if risky and "select_n" in names else fn
+    return rewrite(fn, guarded_step) if risky and "select_n" in names else fn
 
 
-def _guarded(step: Step, *operands: Any) -> list[Any]:
+def guarded_step(step: Step, *operands: Any) -> list[Any]:
     """Where a result is not finite, differentiate the step at harmless operands instead."""
     if isinstance(step, Loop):
-        return step.iterate(operands, lambda _, a: (None, step.body(*a, apply=_guarded)), None)[1]
+        return step.iterate(operands, lambda _, a: (None, step.body(*a, apply=guarded_step)), None)[
+            1
+        ]
     results = step(*operands)
     if step.body or not (step.elementwise and step.outputs[0].inexact) or step.name in _HARMLESS:
         return results

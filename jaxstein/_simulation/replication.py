@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxstein._divergence.degenerate import without_dead_nans
@@ -68,6 +69,10 @@ class Replication:
     def entries(self) -> int:
         """How many numbers score one shrinker."""
         return sum(value.size for value in self.statistic.program.outputs) if self.statistic else 1
+
+    def without_sure(self, dropped: Any) -> "Replication":
+        """`dropped` is a flag, or one for each shrinker."""
+        return dataclasses.replace(self, sures=tuple(np.greater(self.sures, dropped).tolist()))
 
     def draw(self, scene: Scene, z: Array, key: Array) -> Draw:
         first = self.formulas[0]
@@ -135,8 +140,21 @@ class Scores:
     replication: Replication
 
     def __call__(self, scene: Scene, z: Array, key: Array) -> Array:
+        return jnp.stack([score for score, _ in self._scored(scene, z, key)])
+
+    def _scored(self, scene: Scene, z: Array, key: Array) -> list[tuple[Array, Array | None]]:
         each, draw = self.replication, promoting(self.replication.draw)(scene, z, key)
-        return jnp.stack([promoting(each.score)(i, draw)[0] for i in range(len(each.formulas))])
+        return [promoting(each.score)(index, draw) for index in range(len(each.formulas))]
+
+
+class Lapses(Scores):
+    """For each shrinker, whether its loss is finite and its SURE is not."""
+
+    def __call__(self, scene: Scene, z: Array, key: Array) -> Array:
+        scored = self._scored(scene, z, key)
+        return jnp.stack(
+            [jnp.isfinite(a) & ~jnp.isfinite(a if b is None else b) for a, b in scored]
+        )
 
 
 @dataclasses.dataclass(frozen=True)

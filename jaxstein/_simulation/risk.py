@@ -14,13 +14,13 @@ from jaxstein._divergence.methods import Method
 from jaxstein._simulation.engine.monitor import Monitor
 from jaxstein._simulation.engine.simulate import simulate
 from jaxstein._simulation.engine.stopping import checked_limit
-from jaxstein._simulation.engine.summary import Controls
+from jaxstein._simulation.engine.summary import Controls, Summary
 from jaxstein._simulation.experiment import Experiment, Options, as_truth, set_up
 from jaxstein._simulation.gradients import alarms
 from jaxstein._simulation.replication import Replication, Scene, is_unbiased, noise_controls
 from jaxstein._simulation.results import Mean, Risk
 from jaxstein._simulation.statistic import shaped
-from jaxstein._simulation.values import each_coordinate, each_replication, require_room
+from jaxstein._simulation.values import each_coordinate, each_replication, lapses, require_room
 from jaxstein._sure.diagnosis import bad_shrinker
 from jaxstein._sure.noise import Gaussian, Noise, Poisson
 from jaxstein._tracing.constants import promoting
@@ -92,9 +92,10 @@ def risk(
     replication, scene = experiment
     if per_replication:
         require_room(experiment, limit)
-    columns = _Columns(replication, bool(controls) and experiment.normal)
-    with Monitor(checkpoint=checkpoint, progress=progress) as monitor:
-        found = simulate(
+
+    def run(replication: Replication) -> Summary:
+        columns = _Columns(replication, bool(controls) and experiment.normal)
+        return simulate(
             *(columns, scene),
             **experiment.draws,
             key=key,
@@ -103,6 +104,11 @@ def risk(
             controls=columns.controls() if controls else (),
             monitor=monitor,
         )
+
+    with Monitor(checkpoint, progress, stages=2 if checkpoint else 1) as monitor:
+        found = run(replication)
+        if not is_traced(found) and lapses(experiment, key, found.failures, found.replications):
+            found = run(replication := replication.without_sure(True))
     if not is_traced(found) and np.all(found.failures == found.replications):
         raise ValueError(f"No replication was finite. {_cause(experiment)}")
     count = limit if limit and tolerance is None else found.replications
@@ -114,18 +120,18 @@ def risk(
         value, means, values, coordinates = jax.tree.map(
             lambda array: array + alarm, (value, means, values, coordinates)
         )
-    form = partial(shaped, replication.statistic)
+    form, (sure,) = partial(shaped, replication.statistic), replication.sures
     return Risk(
         value=form(value),
         stderr=form(found.stderr),
         loss=Mean(form(means[0]), form(found.stderrs[0])),
-        sure=Mean(means[1], found.stderrs[1]) if options.sure else None,
+        sure=Mean(means[1], found.stderrs[1]) if sure else None,
         replications=found.replications,
         failures=form(found.failures),
         heavy_tailed=form(found.heavy_tailed),
         values=None if values is None else form(values),
         coordinates=coordinates,
-        method=replication.formulas[0].method(scene.inputs[0]) if options.sure else None,
+        method=replication.formulas[0].method(scene.inputs[0]) if sure else None,
         device=found.device,
     )
 

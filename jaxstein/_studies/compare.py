@@ -117,10 +117,16 @@ def compare(
         )
 
     found: dict[int, _Finding] = {}
-    with Monitor(checkpoint=checkpoint, progress=progress, stages=len(settings)) as monitor:
+    # How many runs there will be shows only as the θs are built. A checkpoint needs a bound.
+    with Monitor(checkpoint, progress, stages=2 * len(settings) if checkpoint else 1) as monitor:
         for stack in stacks(experiments(), len(settings), contest.overhead):
             outcomes, device = contest.run(
-                stack, bool(controls), tolerance, key=key, replications=limit, monitor=monitor
+                stack,
+                controls=bool(controls),
+                key=key,
+                limit=limit,
+                tolerance=tolerance,
+                monitor=monitor,
             )
             found |= zip(
                 stack.experiments, map(finding, stack.experiments.values(), outcomes), strict=True

@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -46,14 +46,13 @@ class Comparison:
         The columns are `shrinker`, any `theta`, the grid's axes, any `statistic`, then `risk`,
         `stderr`, `replications`, `failures` and `heavy_tailed`, which are as in `Risk`.
         """
-        labels = self._labels()
-        frames = [
-            {"shrinker": [name] * len(risk), **labels, "risk": risk}
-            | {field: self._column(field, case) for field in _COMMON}
-            for case, name in enumerate(self.shrinkers)
-            for risk in [self._column("value", case)]
-        ]
-        return _frame({name: [v for part in frames for v in part[name]] for name in frames[0]})
+        cases, rows = range(len(self.shrinkers)), sum(map(len, self._entries))
+        return _frame(
+            {"shrinker": [name for name in self.shrinkers for _ in range(rows)]}
+            | {name: values * len(cases) for name, values in self._labels().items()}
+            | {"risk": self._column("value", *cases)}
+            | {field: self._column(field, *cases) for field in _COMMON}
+        )
 
     def difference(self, a: Any, b: Any) -> "pandas.DataFrame":
         """The risk of shrinker `a` less that of `b`, for each setting.
@@ -115,12 +114,12 @@ class Comparison:
             + [
                 note
                 for field, note in notes.items()
-                if any(self._column(field, case).any() for case in range(len(self.shrinkers)))
+                if self._column(field, *range(len(self.shrinkers))).any()
             ]
         )
 
-    def _column(self, field: str, case: int) -> np.ndarray:
-        return np.concatenate([getattr(outcome, field)[case] for outcome in self._outcomes])
+    def _column(self, field: str, *cases: int) -> np.ndarray:
+        return np.concatenate([getattr(o, field)[case] for case in cases for o in self._outcomes])
 
     def _labels(self) -> dict[str, list[Any]]:
         """What tells one shrinker's rows apart."""
@@ -130,7 +129,7 @@ class Comparison:
         return {name: [row[place] for row in rows] for place, name in enumerate(names)}
 
 
-def _frame(columns: Mapping[str, Any]) -> "pandas.DataFrame":
+def _frame(columns: Mapping[str, Iterable[Any]]) -> "pandas.DataFrame":
     import pandas
 
     return pandas.DataFrame({name: pandas.Series(list(values)) for name, values in columns.items()})

@@ -9,9 +9,12 @@ import numpy as np
 from jax import Array
 
 from jaxstein._simulation.engine.moments import LANES
+from jaxstein._simulation.engine.monitor import Monitor
 from jaxstein._simulation.engine.simulate import simulate
+from jaxstein._simulation.engine.summary import Summary
 from jaxstein._simulation.experiment import Experiment
 from jaxstein._simulation.replication import Replication, noise_controls
+from jaxstein._simulation.values import lapses
 from jaxstein._studies.stacks import Packing, Stack
 from jaxstein._tracing.constants import promoting
 
@@ -40,25 +43,39 @@ def overhead(experiment: Experiment) -> int:
     return 16 * LANES * _MOST_COLUMNS * experiment.replication.entries * count * (count + 1) // 2
 
 
-def run(stack: Stack, controls: bool, tolerance: Any, **how: Any) -> tuple[list[Outcome], str]:
+def run(
+    stack: Stack, *, controls: bool, key: Any, limit: int | None, tolerance: Any, monitor: Monitor
+) -> tuple[list[Outcome], str]:
     """Each experiment's outcome, and the device. `tolerance` does not bind the pairs."""
-    first = next(iter(stack.experiments.values()))
-    columns = _Columns(first.replication, stack.packing, controls and first.normal)
+    first, *_ = experiments = list(stack.experiments.values())
     count = len(first.replication.formulas)
     if tolerance is not None:
         tolerance = np.repeat([float(tolerance), np.inf], [count, len(pairs(count))])[:, None]
-    found = simulate(
-        *(columns, stack.shared),
-        **first.draws,
-        **how,
-        tolerance=tolerance,
-        controls=tuple(map(tuple, np.eye(3 + columns.controls)[3:].tolist())),
-        settings=stack.stacked,
-    )
+
+    def attempt(replication: Replication) -> Summary:
+        columns = _Columns(replication, stack.packing, controls and first.normal)
+        return simulate(
+            *(columns, stack.shared),
+            **first.draws,
+            key=key,
+            replications=limit,
+            tolerance=tolerance,
+            controls=tuple(map(tuple, np.eye(3 + columns.controls)[3:].tolist())),
+            settings=stack.stacked,
+            monitor=monitor,
+        )
+
+    found = attempt(first.replication)
+    lapsed = [
+        lapses(experiment, key, failures[:count, 0], found.replications)
+        for experiment, failures in zip(experiments, found.failures, strict=False)
+    ]
+    if np.any(lapsed):
+        found = attempt(first.replication.without_sure(np.any(lapsed, 0)))
     replications = np.full(found.value.shape, found.replications)
     fields = found.value, found.stderr, replications, found.failures, found.heavy_tailed
     outcomes = map(Outcome, *fields, found.means[1], found.means[2])
-    return list(outcomes)[: len(stack.experiments)], found.device
+    return list(outcomes)[: len(experiments)], found.device
 
 
 @dataclasses.dataclass(frozen=True)

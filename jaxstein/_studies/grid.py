@@ -89,7 +89,7 @@ class Settings:
 def _axis(name: str, values: Any) -> list[Any]:
     if not isinstance(name, str) or name in _RESERVED:
         raise ValueError(f"A grid's axis cannot be called {name!r}. Choose another name.")
-    listed = isinstance(values, Iterable) and getattr(values, "ndim", 1)
+    listed = isinstance(values, Iterable) and getattr(values, "shape", None) != ()
     if not listed or isinstance(values, str | Mapping):
         raise TypeError(f"The axis `{name}` must be a list of values, but is {values!r:.80}.")
     values = np.asarray(values) if isinstance(values, jax.Array) else values

@@ -14,7 +14,7 @@ from jaxstein._sure.formula import Formula, Inputs
 from jaxstein._sure.gaussian import FLOAT64
 from jaxstein._sure.noise import Gaussian, Noise
 from jaxstein._tracing.function import Function, as_function
-from jaxstein._tracing.layout import Layout
+from jaxstein._tracing.layout import Layout, everywhere
 from jaxstein._tracing.shrinker import parameters
 
 _TRIAL_VALUES = 64
@@ -88,7 +88,7 @@ class SampledFormula(Formula):
 
     def usable(self, x: Sequence[Array], inputs: Inputs) -> list[Any]:
         sigmas = jax.tree.leaves(inputs.noise.sigma)
-        positive = functools.reduce(jnp.logical_and, (jnp.all(s > 0) for s in sigmas), np.True_)
+        positive = everywhere([sigma > 0 for sigma in sigmas])
         return [
             positive
             & (jnp.abs(a) * (1024 * jnp.finfo(a.dtype).eps) < jnp.where(size > 0, size, jnp.inf))

@@ -47,7 +47,7 @@ def as_function(
 
         def flat(*inputs: Any) -> list[Any]:
             given = dict(zip(loose, inputs[len(leaves) :], strict=True))
-            result = fn(*tree.unflatten(inputs[: len(leaves)]), **{**named, **given})
+            result = fn(*jax.tree.unflatten(tree, inputs[: len(leaves)]), **{**named, **given})
             outputs, found["results"] = jax.tree.flatten(result)
             return outputs
 

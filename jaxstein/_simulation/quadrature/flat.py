@@ -1,17 +1,20 @@
 """A shrinker's program with nothing nested in it, so that every step can be read."""
 
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxstein._divergence.degenerate import guarded_step
 from jaxstein._divergence.structure.loops import unrolled
 from jaxstein._tracing.primitives import MOVEMENTS
 from jaxstein._tracing.program import Loop, Program, Step, Value
 from jaxstein._tracing.walker import abstract, trace
 
 _LONGEST_UNROLLED = 64
+_PARTIAL = ("sqrt", "rsqrt", "log", "log1p", "pow", "exp", "asin", "acos", "acosh", "atanh")
 _ANY_PRECISION = (MOVEMENTS.keys() - {"scatter"}) | set(
     """argmax argmin cumsum dot_general iota reduce_max reduce_min reduce_prod reduce_sum
     sort""".split()  # noqa: SIM905
@@ -54,6 +57,13 @@ def flattened(program: Program) -> Program:
 
     inputs = [jax.ShapeDtypeStruct(v.shape, widest(v.dtype)) for v in map(abstract, program.inputs)]
     return trace(run, *inputs)[0]
+
+
+def applier(steps: Iterable[Step]) -> Callable[..., list[Any]]:
+    """How to carry out each of the steps, so that a branch not taken cannot spoil a gradient."""
+    names = {step.name for step in steps}
+    risky = names.intersection(_PARTIAL) and names & {"select_n", "max", "min", "clamp"}
+    return guarded_step if risky else lambda step, *operands: step(*operands)
 
 
 def _widened(array: Any, value: Value) -> Any:

@@ -14,7 +14,7 @@ from jax import Array
 
 from jaxstein._divergence.structure.products import axis_names
 from jaxstein._simulation.quadrature.breaks import Break, breaks
-from jaxstein._simulation.quadrature.flat import NotOfTheForm
+from jaxstein._simulation.quadrature.flat import NotOfTheForm, applier
 from jaxstein._tracing.program import Program, Step, Value, is_reshape
 
 Axes = tuple[int, ...]
@@ -82,6 +82,7 @@ class Lanes:
         """The estimate from one number, and the breaks on the way."""
         given = dict(zip(self.operands, row, strict=True))
         found: list[Break] = []
+        apply = applier(self.steps)
         known = {self.data: x.reshape((1,) * len(self.data.shape)).astype(self.data.dtype)}
         for step in self.steps:
             operands = [
@@ -92,7 +93,7 @@ class Lanes:
             changes = {}
             if name := _SHAPES.get(step.name):
                 changes[name] = _narrowed(step.params[name], self.axes[result])
-            results = step(*operands, **changes)
+            results = step(*operands, **changes) if changes else apply(step, *operands)
             known.update(zip(step.outputs, results, strict=True))
             if step.name != "div" or step.inputs[1] in self.axes:
                 found += breaks(step, operands, results)

@@ -23,6 +23,7 @@ _PROBES = 8
 _TOLERANCE = 1e-8  # Of the coarse rule on each panel. The fine rule does far better.
 _NEGLIGIBLE = 1e-12
 _MOST_PANELS = 20_000
+_LOOSER_GRADIENT = 30
 
 
 class Span(NamedTuple):
@@ -108,6 +109,10 @@ def _march(integrand: Integrand, args: Any, span: Span, gradient: bool) -> tuple
         else:
             (area, coarse), slopes = areas(args), []
         parts, error = [area, *_floats(slopes)], jnp.abs(area - coarse)
+        if gradient:  # A slope can be infinite where the value is tame, as a square root's is at 0.
+            z = low + (high - low) * nodes
+            rises = (high - low) * weights * jax.jvp(heights, [z], [jnp.ones_like(z)])[1]
+            error += jnp.abs(rises[:_FINE].sum() - rises[_FINE:].sum()) / _LOOSER_GRADIENT
         poor = error > allowance(state.totals[0])
         retry = poor & (high - low > 16 * gap)
         return _State(

@@ -15,7 +15,7 @@ from jax import Array, lax
 
 from jaxstein._simulation.quadrature.breaks import Break, breaks
 from jaxstein._simulation.quadrature.degrees import degrees
-from jaxstein._simulation.quadrature.flat import NotOfTheForm
+from jaxstein._simulation.quadrature.flat import NotOfTheForm, applier
 from jaxstein._simulation.quadrature.march import REACH, Span, gauss, integrate
 from jaxstein._tracing.constants import is_concrete
 from jaxstein._tracing.layout import flatten, unflatten
@@ -122,9 +122,10 @@ class Radial:
     def _given(self, x: Array, sums: Array, params: Sequence[Any]) -> tuple[Array, list[Break]]:
         """The estimate from `x`, with the sums set by hand."""
         found: list[Break] = []
+        carry_out = applier(self.rest.steps)
 
         def apply(step: Step, *operands: Any) -> list[Any]:
-            results = step(*operands)
+            results = carry_out(step, *operands)
             if step.outputs[0] in self.scalars and step.name != "div":
                 # A step on whole vectors breaks where its first entry does, or is found by halving.
                 for side, level in breaks(step, operands, results):
