@@ -35,7 +35,7 @@ def test_a_statistic_keeps_its_form():
     assert near(found.value["moved"], found.stderr["moved"], 2)
     assert found.values["covers"].shape == (RUNS, 2) and found.sure is None
     np.testing.assert_allclose(found.values["covers"].mean(0), found.loss.value["covers"], 1e-5)
-    assert "moved=2" in repr(found)
+    assert f"moved={found.value['moved']:.6g} ±" in repr(found)
 
 
 def test_a_study_fills_its_statistic_and_noise_from_the_grid():
