@@ -10,7 +10,7 @@ from benchmarks.study_peers import PEERS, SHRINKERS
 from benchmarks.timing import race, table
 
 STRENGTHS = np.linspace(0, 5, 12)
-COORDINATES = 4_000_000  # Of noise, in one timed run.
+COORDINATES = 20_000_000  # Of noise, in one timed run.
 
 
 def sparse(d, strength):

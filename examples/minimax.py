@@ -1,7 +1,7 @@
 """Design a minimax rule by gradient descent on its exact risk.
 
-One observation x ~ N(θ, 1) has |θ| ≤ 2. The rule is an odd function through a few knots. Its worst
-risk is found by ascent in θ, and lowered by descent in the knots' heights.
+One observation x ~ N(θ, 1) has |θ| ≤ 2. The rule is an odd function through a few knots. Descent in
+the knots' heights lowers its worst risk over a grid of θ.
 """
 
 import jax
