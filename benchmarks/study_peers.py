@@ -71,7 +71,7 @@ def numba_totals(real):
     return totals
 
 
-def numba_peer(_, thetas):
+def numba_peer(_, thetas, *unused):
     run = on_threads(functools.partial(numba_totals(thetas.dtype.type), thetas), CORES)
     return lambda replications: summary(*run(replications), replications)
 

@@ -24,7 +24,7 @@ def draw_risks(table: Any, axes: Sequence[str], x: str | None, measure: str, ax:
         raise ValueError(f"x must be one of the study's axes {list(axes)}, got {x!r}.")
     numeric = [name for name in axes if table[name].dtype.kind in "iuf" and name != "theta"]
     table = table.assign(
-        **{n: table[n].map(_text) for n in ["shrinker", *axes] if n not in numeric}
+        **{n: table[n].map(as_text) for n in ["shrinker", *axes] if n not in numeric}
     )
     counts = {name: table[name].nunique() for name in axes}
     varied = [name for name in axes if counts[name] > 1]
@@ -41,7 +41,7 @@ def draw_risks(table: Any, axes: Sequence[str], x: str | None, measure: str, ax:
     for index, (panel, (labels, part)) in enumerate(zip(found, parts, strict=True)):
         _draw_panel(panel, part, x, x in numeric)
         names = ("" if name in ("theta", "statistic") else f"{name} = " for name in others)
-        title = ", ".join(name + _text(label) for name, label in zip(names, labels, strict=True))
+        title = ", ".join(name + as_text(label) for name, label in zip(names, labels, strict=True))
         panel.set_title(title, fontsize="medium")
         if ax is not None or index >= len(parts) - columns:
             panel.set_xlabel("" if x == "shrinker" else x)
@@ -106,5 +106,5 @@ def _is_geometric(values: np.ndarray) -> bool:
     return bool(logs.max() / logs.sum() < plain.max() / plain.sum())
 
 
-def _text(value: Any) -> str:
+def as_text(value: Any) -> str:
     return f"{value:g}" if isinstance(value, float) else getattr(value, "__name__", str(value))

@@ -119,7 +119,6 @@ def set_up(
     noise = _noise(truth, options, axes)
     prior = sampler.captured if sampler else []
     sure = options.sure and (reports_sure or options.controls)
-    values_only = not (sure or is_traced((mean, noise, prior)))
 
     def request(f: Callable[..., Any]) -> Request:
         given = (*problem.args, *args)
@@ -137,7 +136,6 @@ def set_up(
             projected=options.projected,
             has_aux=options.has_aux,
             repeated=True,
-            values_only=values_only,
             by_name=_with_floats(named, f, layout, given, noise, options),
         )
         if options.per_coordinate and formula.settings.metric:

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxstein._divergence.degenerate import without_dead_nans
+from jaxstein._divergence.methods import Smoothed
 from jaxstein._keys import key_words
 from jaxstein._simulation.problems import Redraw
 from jaxstein._sure.formula import Care, Formula, Inputs
@@ -48,7 +49,7 @@ def only_if(usable: Array, tree: Any) -> Any:
 
 def is_unbiased(formula: Formula) -> bool:
     """Whether SURE has the mean of the loss, so that their difference can be a control."""
-    return not (formula.settings.flaw or formula.plan.smoothing)
+    return not (formula.settings.flaw or isinstance(formula.settings.method, Smoothed))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxstein._plots.risk_curves import draw_risks
+from jaxstein._plots.risk_curves import as_text, draw_risks
 from jaxstein._simulation.results import Coordinates
 from jaxstein._studies.contest import Outcome, pairs
 from jaxstein._sure.results import show
@@ -90,7 +90,10 @@ class Comparison:
         return draw_risks(self.to_frame(), list(self._labels()), x, self._measure, ax)
 
     def __repr__(self) -> str:
-        columns = [[name, *map(_text, values)] for name, values in self._labels().items()]
+        columns = [
+            [name, *(" ".join(as_text(v).split())[:30] for v in values)]
+            for name, values in self._labels().items()
+        ]
         for case, name in enumerate(self.shrinkers):
             fields = ("value", "stderr", "failures", "heavy_tailed")
             cells = map(_cell, *(self._column(field, case) for field in fields))
@@ -137,7 +140,3 @@ def _frame(columns: Mapping[str, Iterable[Any]]) -> "pandas.DataFrame":
 
 def _cell(value: float, stderr: float, failures: int, heavy_tailed: bool) -> str:
     return show(value, np.nan_to_num(stderr)) + " †" * bool(failures) + " *" * bool(heavy_tailed)
-
-
-def _text(value: Any) -> str:
-    return f"{value:g}" if isinstance(value, float) else " ".join(str(value).split())[:30]

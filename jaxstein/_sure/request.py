@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxstein._compile import is_traced
 from jaxstein._divergence.continuity.survey import Flaw, Survey
 from jaxstein._divergence.methods import Method, Smoothed
 from jaxstein._keys import key_words
@@ -41,13 +40,11 @@ def prepare(
     has_aux: bool = False,
     per_coordinate: bool = False,
     repeated: bool = False,
-    values_only: bool = False,
     by_name: Mapping[str, Any] = {},
 ) -> Request:
     """Trace `f`, judge whether Stein's identity applies, and find the formula that is needed.
 
-    Without `noise`, the formula is that of the divergence alone. `values_only` promises that no
-    derivative will be taken but in traced parameters of `f`, which spares the search for jumps.
+    Without `noise`, the formula is that of the divergence alone.
     """
     if not (method is None or isinstance(method, Method)):
         raise TypeError(
@@ -63,8 +60,7 @@ def prepare(
     weights, metric = as_weights(projection(operator, bound) if projected else weights, layout)
     _check_combination(bound, noise, metric)
 
-    spared = values_only and not is_traced(bound.params)
-    flaw, flawed = (None, False) if spared else _flaw(bound, noise)
+    flaw, flawed = _flaw(bound, noise)
     exact = method and not isinstance(method, Smoothed) and not isinstance(noise, Poisson)
     if flaw and flawed is True and exact:
         raise ValueError(
