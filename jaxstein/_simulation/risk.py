@@ -13,12 +13,14 @@ from jaxstein._compile import is_traced
 from jaxstein._divergence.methods import Method
 from jaxstein._simulation.engine.monitor import Monitor
 from jaxstein._simulation.engine.simulate import simulate
+from jaxstein._simulation.engine.spread import Loss
 from jaxstein._simulation.engine.stopping import checked_limit
 from jaxstein._simulation.engine.summary import Controls, Summary
 from jaxstein._simulation.experiment import Experiment, Options, as_truth, set_up
 from jaxstein._simulation.gradients import alarms
 from jaxstein._simulation.replication import Replication, Scene, is_unbiased, noise_controls
 from jaxstein._simulation.results import Mean, Risk
+from jaxstein._simulation.scale import may_jump, noise_scale
 from jaxstein._simulation.statistic import shaped
 from jaxstein._simulation.values import each_coordinate, each_replication, lapses, require_room
 from jaxstein._sure.diagnosis import bad_shrinker
@@ -102,6 +104,7 @@ def risk(
             replications=limit,
             tolerance=tolerance,
             controls=columns.controls() if controls else (),
+            loss=Loss(noise_scale(experiment), may_jump(experiment)[0], replication.sures[0]),
             monitor=monitor,
         )
 

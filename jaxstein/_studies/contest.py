@@ -11,9 +11,11 @@ from jax import Array
 from jaxstein._simulation.engine.moments import LANES
 from jaxstein._simulation.engine.monitor import Monitor
 from jaxstein._simulation.engine.simulate import simulate
+from jaxstein._simulation.engine.spread import Loss
 from jaxstein._simulation.engine.summary import Summary
 from jaxstein._simulation.experiment import Experiment
 from jaxstein._simulation.replication import Replication, noise_controls
+from jaxstein._simulation.scale import may_jump, noise_scale
 from jaxstein._simulation.values import lapses
 from jaxstein._studies.stacks import Packing, Stack
 from jaxstein._tracing.constants import promoting
@@ -61,6 +63,7 @@ def run(
             replications=limit,
             tolerance=tolerance,
             controls=tuple(map(tuple, np.eye(3 + columns.controls)[3:].tolist())),
+            loss=_known(stack),
             settings=stack.stacked,
             monitor=monitor,
         )
@@ -76,6 +79,16 @@ def run(
     fields = found.value, found.stderr, replications, found.failures, found.heavy_tailed
     outcomes = map(Outcome, *fields, found.means[1], found.means[2])
     return list(outcomes)[: len(experiments)], found.device
+
+
+def _known(stack: Stack) -> Loss:
+    """For each setting, the padding included, and for each shrinker and pair."""
+    experiments = list(stack.experiments.values())
+    padding = len(stack.stacked[-1]) - len(experiments)
+    scales = np.pad(np.array(list(map(noise_scale, experiments))), (0, padding), "edge")
+    jumps = may_jump(experiments[0])
+    jumps += [jumps[a] or jumps[b] for a, b in pairs(len(jumps))]
+    return Loss(scales[:, None, None], np.array(jumps)[:, None])
 
 
 @dataclasses.dataclass(frozen=True)

@@ -16,6 +16,7 @@ from jaxstein._simulation.engine.loops import run_fixed
 from jaxstein._simulation.engine.moments import Moments, centred, merge
 from jaxstein._simulation.engine.monitor import Monitor
 from jaxstein._simulation.engine.plan import Plan, Statistic, plan_for
+from jaxstein._simulation.engine.spread import Loss
 from jaxstein._simulation.engine.stopping import checked_limit, first_target, next_target
 from jaxstein._simulation.engine.summary import Controls, Summary, summarise
 from jaxstein._simulation.engine.workers import Job
@@ -31,6 +32,7 @@ def simulate(
     replications: int | float | None = None,
     tolerance: Any = None,
     controls: Controls = (),
+    loss: Loss | None = None,
     settings: Any = None,
     monitor: Monitor | None = None,
 ) -> Summary:
@@ -48,6 +50,7 @@ def simulate(
         tolerance: The standard error to reach, which broadcasts against the cases. Not available
             under `jit`, `vmap` or `grad`.
         controls: Rows of coefficients over the columns, each a combination whose mean is 0.
+        loss: What is known of the first column, if it is a loss. Error bars on rare events need it.
         settings: A pytree whose leading axis the results get too. The statistic is given
             `(params, setting)`, and every setting sees the same noise, drawn once.
         monitor: What shows the progress and keeps the checkpoint.
@@ -61,10 +64,11 @@ def simulate(
     limit, words = checked_limit(replications, tolerance), key_words(key)
     plan = plan_for(statistic, params, size, dtype, limit, settings)
     params, monitor = (params, settings), monitor or Monitor(progress=False)
+    loss = loss or Loss()
     if any(len(row) != plan.columns for row in controls):
         raise ValueError(f"Each control needs {plan.columns} coefficients, got {controls}.")
 
-    if plan.closes_over_tracers or is_traced((params, words)) or is_staging():
+    if plan.closes_over_tracers or is_traced((params, words, loss)) or is_staging():
         if limit is None or tolerance is not None or monitor.checkpoint:
             raise ValueError(
                 f"{'checkpoint' if monitor.checkpoint else 'tolerance'} cannot be used under jit, "
@@ -73,7 +77,7 @@ def simulate(
         if "traced" not in plan.programs:
             pure = functools.partial(_simulate_traced, plan)
             plan.programs["traced"] = jax.jit(pure, static_argnums=(0, 1))
-        return plan.programs["traced"](controls, limit, params, words)
+        return plan.programs["traced"](controls, limit, params, words, loss)
 
     job = Job(plan, bool(controls), params, words)
     state = monitor.begin(job, limit, tolerance) or State(0, first_target(tolerance, limit), None)
@@ -81,17 +85,20 @@ def simulate(
         for done, more in hosts.waves(job, state.done, state.target):
             state = State(done, state.target, merge(state.moments, more) if state.done else more)
             monitor.update(state)
-        found = _summarise_on_host(job, state, controls)
+        found = _summarise_on_host(job, state, controls, loss)
         if not (target := next_target(found, tolerance, limit)):
             return found
         state = state._replace(target=target)
 
 
-def _summarise_on_host(job: Job, state: State, controls: Controls) -> Summary:
+def _summarise_on_host(job: Job, state: State, controls: Controls, loss: Loss) -> Summary:
     plan, device = job.plan, hosts.describe(job)
+    known = _by_case(plan, loss, np)
     each = [
-        summarise(Moments(*case), state.done, controls, plan.dtype, device, np)
-        for case in zip(*state.moments, strict=True)
+        summarise(
+            Moments(*case), Loss(scale, jumps, loss.sure), state.done, controls, plan, device, np
+        )
+        for scale, jumps, *case in zip(known.scale, known.jumps, *state.moments, strict=True)
     ]
     found = _shaped(plan, jax.tree.map(lambda *cases: np.array(cases), *each))
     failures, heavy_tailed = np.rint(found.failures).astype(np.int64), found.heavy_tailed
@@ -103,20 +110,26 @@ def _summarise_on_host(job: Job, state: State, controls: Controls) -> Summary:
 
 
 def _simulate_traced(
-    plan: Plan, controls: Controls, replications: int, params: Any, key: jax.Array
+    plan: Plan, controls: Controls, replications: int, params: Any, key: jax.Array, loss: Loss
 ) -> Summary:
-    def case(moments: Moments) -> Summary:
-        return summarise(moments, replications, controls, plan.dtype, plan.device_kind, jnp)
+    def case(moments: Moments, loss: Loss) -> Summary:
+        found = summarise(moments, loss, replications, controls, plan, plan.device_kind, jnp)
+        return dataclasses.replace(found, replications=None)
 
     counter = jnp.result_type(int)
     counter = counter if replications <= jnp.iinfo(counter).max else plan.dtype
     moments = centred(run_fixed(plan, bool(controls), replications, params, key), jnp)
-    found = jax.vmap(lambda m: dataclasses.replace(case(m), replications=None))(moments)
+    found = jax.vmap(case)(moments, _by_case(plan, loss, jnp))
     return dataclasses.replace(
         _shaped(plan, found),
         replications=np.asarray(replications, counter),
         failures=found.failures.reshape(plan.shape).astype(counter),
     )
+
+
+def _by_case(plan: Plan, loss: Loss, xp: Any) -> Loss:
+    loss = dataclasses.replace(loss, scale=xp.asarray(loss.scale, plan.dtype))
+    return jax.tree.map(lambda known: xp.broadcast_to(known, plan.shape).ravel(), loss)
 
 
 def _shaped(plan: Plan, found: Summary) -> Summary:
