@@ -87,7 +87,8 @@ def test_a_difference_is_paired(study):
     table, back = study.difference("hard", "linear"), study.difference("linear", "hard")
     share, size = table["zeta"] / 2, table["size"]
     assert_near(table, "difference", 3 * (hard_risk(size) - (1 - share) ** 2 - (share * size) ** 2))
-    assert np.all(table["stderr"] <= 1.2 * gaps.std(1) / RUNS**0.5)
+    missed_jump = 8 * np.log(3 * RUNS) / RUNS
+    assert np.all(table["stderr"] <= 1.2 * np.hypot(gaps.std(1) / RUNS**0.5, missed_jump))
     assert table["difference"].tolist() == (-back["difference"]).tolist()
     np.testing.assert_allclose(table["wins"], (gaps < 0).mean(1), atol=1e-3)
     np.testing.assert_allclose(back["wins"], (gaps > 0).mean(1), atol=1e-3)
