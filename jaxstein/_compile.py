@@ -29,6 +29,15 @@ def is_staging() -> bool:
     return get_opaque_trace_state() != _untraced() and is_traced(_identity(np.False_))
 
 
+def stored_once(unknown: jax.Array, compute: Callable[[], jax.Array]) -> jax.Array:
+    """`compute()`, written to memory once, where XLA would recompute it inside each consumer.
+
+    A branch on any `unknown` integer does this on a CPU. Some versions fuse through a barrier.
+    """
+    result, always = jax.eval_shape(compute), jax.lax.optimization_barrier(unknown) % 2 < 2
+    return jax.lax.cond(always, compute, lambda: jax.numpy.zeros(result.shape, result.dtype))
+
+
 def tuned_jit(fn: Callable[..., Any]) -> Callable[..., Any]:
     """`jax.jit` for values alone and outside any trace, where it can take compiler options."""
     if jax.default_backend() != "cpu":

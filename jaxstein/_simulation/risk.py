@@ -108,7 +108,7 @@ def risk(
             monitor=monitor,
         )
 
-    with Monitor(checkpoint, progress, stages=2 if checkpoint else 1) as monitor:
+    with Monitor(checkpoint, progress) as monitor:
         found = run(replication)
         if not is_traced(found) and lapses(experiment, key, found.failures, found.replications):
             found = run(replication := replication.without_sure(True))

@@ -117,8 +117,7 @@ def compare(
         )
 
     found: dict[int, _Finding] = {}
-    # How many runs there will be shows only as the θs are built. A checkpoint needs a bound.
-    with Monitor(checkpoint, progress, stages=2 * len(settings) if checkpoint else 1) as monitor:
+    with Monitor(checkpoint, progress) as monitor:
         for stack in stacks(experiments(), len(settings), contest.overhead):
             outcomes, device = contest.run(
                 stack,

@@ -68,14 +68,13 @@ class Comparison:
             raise ValueError(f"A difference needs two shrinkers, but both are {a!r}.")
         case = count + pairs(count).index((min(first, second), max(first, second)))
         found = {field: self._column(field, case) for field in Outcome._fields}
-        # The shares are rounded to whole replications, so that "never" is exactly 0.
         kept = found["replications"] - found["failures"]
-        below, above = (np.rint(found[side] * kept).clip(0, kept) for side in ("below", "above"))
+        below, above = found["below"], found["above"]
         figures = {
             "difference": found["value"] if first < second else 0 - found["value"],
             "stderr": found["stderr"],
             "wins": (below if first < second else above) / kept,
-            "ties": (kept - below - above).clip(0) / kept,
+            "ties": (kept - below - above) / kept,
         }
         return _frame(self._labels() | figures | {field: found[field] for field in _COMMON})
 

@@ -1,4 +1,4 @@
-"""Run a stack of experiments, with a case for each shrinker and for each pair of them."""
+"""Run a stack of experiments, and summarise each shrinker and each pair of them."""
 
 import dataclasses
 import itertools
@@ -20,8 +20,6 @@ from jaxstein._simulation.values import lapses
 from jaxstein._studies.stacks import Packing, Stack
 from jaxstein._tracing.constants import promoting
 
-_MOST_COLUMNS = 7
-
 
 class Outcome(NamedTuple):
     """One setting's results, each as [shrinkers and then `pairs`, entries of the statistic]."""
@@ -31,7 +29,7 @@ class Outcome(NamedTuple):
     replications: np.ndarray
     failures: np.ndarray
     heavy_tailed: np.ndarray
-    below: np.ndarray  # How often the first of a pair scored less than the second.
+    below: np.ndarray  # In how many replications the first of a pair scored less than the second.
     above: np.ndarray
 
 
@@ -41,8 +39,8 @@ def pairs(count: int) -> list[tuple[int, int]]:
 
 def overhead(experiment: Experiment) -> int:
     """Roughly the bytes that the engine holds for one setting's cases."""
-    count = len(experiment.replication.formulas)
-    return 16 * LANES * _MOST_COLUMNS * experiment.replication.entries * count * (count + 1) // 2
+    replication = experiment.replication
+    return 64 * LANES * replication.entries * (2 * len(replication.formulas) + 2)
 
 
 def run(
@@ -52,33 +50,52 @@ def run(
     first, *_ = experiments = list(stack.experiments.values())
     count = len(first.replication.formulas)
     if tolerance is not None:
-        tolerance = np.repeat([float(tolerance), np.inf], [count, len(pairs(count))])[:, None]
+        tolerance = np.repeat([float(tolerance), np.inf], [count, len(pairs(count))])
 
-    def attempt(replication: Replication) -> Summary:
-        columns = _Columns(replication, stack.packing, controls and first.normal)
+    def attempt(replication: Replication, *, apart: bool) -> Summary:
+        columns = _Columns(replication, stack.packing, controls and first.normal, apart)
+        views = columns.views()
         return simulate(
             *(columns, stack.shared),
             **first.draws,
             key=key,
             replications=limit,
             tolerance=tolerance,
-            controls=tuple(map(tuple, np.eye(3 + columns.controls)[3:].tolist())),
+            controls=tuple(map(tuple, np.eye(views.shape[1])[1:].tolist())),
             loss=_known(stack),
             settings=stack.stacked,
+            rivals=count,
+            views=views,
             monitor=monitor,
         )
 
-    found = attempt(first.replication)
+    found = attempt(first.replication, apart=False)
+    if found.failures.any() and count > 1:
+        found = attempt(first.replication, apart=True)
     lapsed = [
-        lapses(experiment, key, failures[:count, 0], found.replications)
+        lapses(experiment, key, failures[0, :count], found.replications)
         for experiment, failures in zip(experiments, found.failures, strict=False)
     ]
     if np.any(lapsed):
-        found = attempt(first.replication.without_sure(np.any(lapsed, 0)))
-    replications = np.full(found.value.shape, found.replications)
-    fields = found.value, found.stderr, replications, found.failures, found.heavy_tailed
-    outcomes = map(Outcome, *fields, found.means[1], found.means[2])
-    return list(outcomes)[: len(experiments)], found.device
+        found = attempt(first.replication.without_sure(np.any(lapsed, 0)), apart=True)
+    return _outcomes(found, count)[: len(experiments)], found.device
+
+
+def _outcomes(found: Summary, count: int) -> list[Outcome]:
+    """A difference is heavy-tailed if either of its sides is."""
+    a, b = np.array(_contrasts(count)).T
+    each, wins = np.arange(a.size), np.moveaxis(found.wins, 0, -1)
+    fields = (
+        *(found.value, found.stderr, np.full(found.value.shape, found.replications)),
+        *(found.failures, found.heavy_tailed[..., a] | found.heavy_tailed[..., b]),
+        *(wins[..., each, a * count + b], wins[..., each, b * count + a]),
+    )
+    return list(map(Outcome, *(field.swapaxes(1, 2) for field in fields)))
+
+
+def _contrasts(count: int) -> list[tuple[int, int]]:
+    """Each shrinker alone, and then the pairs."""
+    return [(index, index) for index in range(count)] + pairs(count)
 
 
 def _known(stack: Stack) -> Loss:
@@ -88,24 +105,35 @@ def _known(stack: Stack) -> Loss:
     scales = np.pad(np.array(list(map(noise_scale, experiments))), (0, padding), "edge")
     jumps = may_jump(experiments[0])
     jumps += [jumps[a] or jumps[b] for a, b in pairs(len(jumps))]
-    return Loss(scales[:, None, None], np.array(jumps)[:, None])
+    return Loss(scales[:, None, None], np.array(jumps))
 
 
 @dataclasses.dataclass(frozen=True)
 class _Columns:
-    """For each case a − b, whether that is below 0, whether above, and then the controls.
+    """Each shrinker's score, then loss − SURE for those that have it, then the noise's controls.
 
-    A shrinker alone has b = 0. A pair has the controls of both, so its error is never more than
-    theirs together.
+    A replication that fails in one column is lost to them all. So with `apart`, each shrinker and
+    pair is a case of its own, in which the other shrinkers' columns are 0.
     """
 
     replication: Replication
     packing: Packing
     noise_controls: bool
+    apart: bool
 
-    @property
-    def controls(self) -> int:
-        return min(sum(self.replication.sures), 2) + 2 * self.noise_controls
+    def views(self) -> np.ndarray:
+        """For each shrinker and pair, the score or a − b, and then the controls of both sides."""
+        sures = np.array(self.replication.sures)
+        count, own = sures.size, min(sures.sum(), 2)
+        unit = np.eye(count + sures.sum() + 2 * self.noise_controls)
+        gaps = unit[count - 1 + sures.cumsum()] * sures[:, None]
+
+        def view(a: int, b: int) -> list[np.ndarray]:
+            other = float(a != b)
+            controls = [gaps[a] - other * gaps[b], other * gaps[b]][:own]
+            return [unit[a] - other * unit[b], *controls, *unit[count + sures.sum() :]]
+
+        return np.array([view(a, b) for a, b in _contrasts(count)])
 
     def __call__(self, params: Any, z: Array, key: Array) -> tuple[Array, ...]:
         return promoting(self._columns)(params, z, key)
@@ -114,15 +142,14 @@ class _Columns:
         each, count = self.replication, len(self.replication.formulas)
         draw = each.draw(self.packing.scene(*params), z, key)
         scored = [each.score(index, draw) for index in range(count)]
-        cases = np.array([(index, count) for index in range(count)] + pairs(count))
+        owned = [(index, score) for index, (score, _) in enumerate(scored)]
+        owned += [(i, score - sure) for i, (score, sure) in enumerate(scored) if sure is not None]
 
-        def sides(parts: list[Any]) -> tuple[Array, Array]:
-            table = jnp.stack([*parts, jnp.zeros_like(parts[0])]).reshape(count + 1, -1)
-            return table[cases[:, 0]], table[cases[:, 1]]
+        def spread(owner: int, column: Array) -> Array:
+            cases = np.array(
+                [owner in sides for sides in _contrasts(count)] if self.apart else [True]
+            )
+            return jnp.where(cases, column.reshape(-1, 1), 0)
 
-        a, b = sides([score for score, _ in scored])
-        gap_a, gap_b = sides(
-            [jnp.zeros_like(s) if sure is None else s - sure for s, sure in scored]
-        )
-        gaps = [gap_a - gap_b, gap_b][: sum(each.sures)]
-        return a - b, a < b, a > b, *gaps, *(noise_controls(draw, z) if self.noise_controls else ())
+        common = noise_controls(draw, z) if self.noise_controls else ()
+        return *itertools.starmap(spread, owned), *common

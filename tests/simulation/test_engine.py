@@ -100,7 +100,7 @@ def test_the_result_does_not_depend_on_batches_or_threads(monkeypatch):
     small = dataclasses.replace(plan, batch=4, steps=3, programs={})
 
     def moments(plan):
-        waves = hosts.waves(Job(plan, True, inputs, np.uint32([0, 0])), 2**32 - 1001, 2**32 + 2001)
+        waves = hosts.waves(Job(plan, inputs, np.uint32([0, 0])), 2**32 - 1001, 2**32 + 2001)
         return functools.reduce(merge, (part for _, part in waves))
 
     expected = moments(plan)
@@ -109,12 +109,12 @@ def test_the_result_does_not_depend_on_batches_or_threads(monkeypatch):
 
     assert found.count == 3002
     np.testing.assert_allclose(found.mean, expected.mean, atol=1e-6)
-    np.testing.assert_allclose(found.extremes, expected.extremes, rtol=1e-6)
+    np.testing.assert_allclose(found.highs, expected.highs, rtol=1e-6)
     lanes = lambda m: m.lanes * m.unit[..., None]
     np.testing.assert_allclose(lanes(found), lanes(expected), atol=1e-4)
     np.testing.assert_array_equal(found.sizes, expected.sizes)
-    covariance = lambda m: m.scatter * np.outer(m.unit, m.unit)
-    np.testing.assert_allclose(covariance(found), covariance(expected), rtol=1e-5)
+    np.testing.assert_allclose(*(m.squares * m.unit**2 for m in (found, expected)), rtol=1e-5)
+    np.testing.assert_allclose(*(m.lanes * m.unit[..., None] for m in (found, expected)), atol=1e-4)
 
 
 @pytest.mark.parametrize("traced", [False, True])
@@ -234,7 +234,6 @@ def test_tolerance_is_reached_without_much_waste_and_replications_caps_it():
         ({"tolerance": 0}, "positive"),
         ({"tolerance": 1e-12}, "would take about"),
         ({"replications": 10, "dtype": "float64"}, "needs x64"),
-        ({"replications": 10, "controls": ((1, 2),)}, "coefficients"),
     ],
 )
 def test_bad_options_are_named(options, message):
@@ -254,8 +253,8 @@ def test_the_gpu_programs_lower_for_cuda_at_full_precision(size):
     plan = make_plan(statistic, theta, size, FLOAT32, "gpu")
 
     for program, arguments in [
-        (functools.partial(run_chunk, plan, True), (theta, key, np.uint32([0, 0, 1]))),
-        (functools.partial(run_fixed, plan, True, 10**9), (theta, key)),
+        (functools.partial(run_chunk, plan), (theta, key, np.uint32([0, 0, 1]))),
+        (functools.partial(run_fixed, plan, 10**9), (theta, key)),
     ]:
         text = jax.export.export(jax.jit(program), platforms=["cuda"])(*arguments).mlir_module()
         products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]

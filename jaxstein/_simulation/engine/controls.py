@@ -21,18 +21,17 @@ def regress(
     """What the controls subtract from column 0's mean, and the error left: bare, then widened.
 
     Gaussian elimination takes the controls in turn, and passes over any that is constant, or a
-    combination of the earlier ones, to within rounding. The error is the jackknife's over lanes,
-    which allows for slopes that were fitted to a few replications.
+    combination of the earlier ones, to within rounding. The fit is to the lanes' sums, and the
+    error is the jackknife's over them, which allows for slopes that rest on a few replications.
     """
     n, unit = xp.maximum(moments.count, 1), moments.unit[0]
     rows = xp.asarray([np.eye(moments.mean.size)[0], *controls], moments.mean.dtype)
     rows = rows * moments.unit[None]
     rows = rows / xp.maximum(xp.abs(rows).max(1, keepdims=True), np.finfo(np.float32).tiny)
-    scatter = _product(rows, _product(rows, moments.scatter).T)
-    mean = _product(rows, (moments.mean / moments.unit)[:, None])[:, 0]
-    lanes = _product(rows, moments.lanes)
-    spreads = xp.sqrt(xp.maximum(xp.diagonal(moments.scatter), 0))
-    rounding = _COLLINEAR * eps * _product(xp.abs(rows), spreads[:, None])[:, 0] ** 2
+    mean = _product(rows, (moments.mean / moments.unit)[:, None], xp)[:, 0]
+    lanes = _product(rows, moments.lanes, xp)
+    scatter, spreads = _product(lanes, lanes.T, xp), xp.sqrt(moments.squares)
+    rounding = _COLLINEAR * eps * _product(xp.abs(rows), spreads[:, None], xp)[:, 0] ** 2
 
     # A control whose mean is plainly not 0, such as loss − SURE at an unseen jump, would bias.
     plausible = (n * mean) ** 2 <= _IMPLAUSIBLE**2 * xp.diagonal(scatter)
@@ -62,6 +61,6 @@ def regress(
     return unit * correction, bare, xp.hypot(stderr, unit * xp.sqrt(floor))
 
 
-def _product(left: Any, right: Any) -> Any:
+def _product(left: Any, right: Any, xp: Any) -> Any:
     """left @ right, without the reduced precision that a GPU gives to matrix products."""
-    return (left[:, :, None] * right[None]).sum(1)
+    return left @ right if xp is np else xp.matmul(left, right, precision="highest")

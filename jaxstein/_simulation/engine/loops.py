@@ -9,13 +9,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxstein._simulation.engine.moments import Totals, add_block, no_totals
+from jaxstein._compile import stored_once
+from jaxstein._simulation.engine.moments import (
+    LANES,
+    Totals,
+    add_block,
+    are_kept,
+    no_totals,
+    rotated,
+)
 from jaxstein._simulation.engine.noise import draw
 from jaxstein._simulation.engine.normals import Words, replication_keys
 from jaxstein._simulation.engine.plan import Plan
 
 
-def run_chunk(plan: Plan, cross: bool, params: Any, key: Array, span: Array) -> Totals:
+def run_chunk(plan: Plan, params: Any, key: Array, span: Array) -> Totals:
     """Totals over `span`: the two words of the first replication's number, then how many.
 
     It must not cross a multiple of 2³². The length is data, so one program serves all.
@@ -28,13 +36,15 @@ def run_chunk(plan: Plan, cross: bool, params: Any, key: Array, span: Array) -> 
         # A card reports back at every turn of a loop whose length is not fixed.
         steps = -(-live // plan.batch) if plan.on_cpu else plan.steps
         first = advance((span[0], span[1]), index * block)
-        return add_block(totals, _fill_block(plan, params, key, first, steps), first[1], live)
+        return _add(plan, totals, _fill_block(plan, params, key, first, steps), live)
 
-    empty = no_totals(plan.cases, plan.columns, plan.dtype, cross=cross)
-    return lax.fori_loop(np.int32(0), -(-count // block), add, empty)
+    empty = no_totals(plan.cases, plan.columns, plan.rivals, plan.dtype)
+    blocks = -(-count // block)
+    end = (span[1] % LANES).astype(np.int32) + blocks * (block % LANES)
+    return rotated(lax.fori_loop(np.int32(0), blocks, add, empty), end)
 
 
-def run_fixed(plan: Plan, cross: bool, replications: int, params: Any, key: Array) -> Totals:
+def run_fixed(plan: Plan, replications: int, params: Any, key: Array) -> Totals:
     """Totals over the first `replications`, by loops of fixed length that have a reverse mode."""
     batch = min(plan.batch, 1 << (replications - 1).bit_length())
     blocks = -(-replications // (batch * plan.steps))
@@ -49,11 +59,11 @@ def run_fixed(plan: Plan, cross: bool, replications: int, params: Any, key: Arra
         far = high > (first[1] > np.uint32(end[1]))
         live = jnp.where(far, block, jnp.minimum(low, block)).astype(np.int32)
         values = _fill_block(plan, params, key, first, plan.steps)
-        return advance(first, block), add_block(totals, values, first[1], live)
+        return advance(first, block), _add(plan, totals, values, live)
 
     zero = jnp.zeros((), np.uint32)
-    empty = no_totals(plan.cases, plan.columns, plan.dtype, cross=cross)
-    return lax.fori_loop(0, blocks, add, ((zero, zero), empty))[1]
+    empty = no_totals(plan.cases, plan.columns, plan.rivals, plan.dtype)
+    return rotated(lax.fori_loop(0, blocks, add, ((zero, zero), empty))[1], blocks * block)
 
 
 def advance(number: Words, by: Any) -> Words:
@@ -75,20 +85,25 @@ def evaluate_batch(plan: Plan, statistic: Any, inputs: Any, key: Array, first: W
     return tuple(column.reshape(-1, plan.batch) for column in lax.map(evaluate, settings))
 
 
-def _fill_block(plan: Plan, params: Any, key: Array, first: Words, steps: Any) -> list[Array]:
+def _fill_block(plan: Plan, params: Any, key: Array, first: Words, steps: Any) -> Array:
+    """The results of `steps` batches, as [cases, columns, replications]."""
+
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def evaluate(step: Array) -> tuple[Array, ...]:
         return evaluate_batch(plan, plan.statistic, params, key, advance(first, step * plan.batch))
 
-    def fill(step: Array, block: list[Array]) -> list[Array]:
-        return [
-            lax.dynamic_update_index_in_dim(rows, column, step, 1)
-            for rows, column in zip(block, evaluate(step), strict=True)
-        ]
+    def fill(step: Array, block: Array) -> Array:
+        for index, column in enumerate(evaluate(step)):
+            zero = np.int32(0)
+            corner = zero, np.int32(index), step.astype(np.int32), zero
+            block = lax.dynamic_update_slice(block, column[:, None, None], corner)
+        return block
 
-    if isinstance(steps, int):
-        block = [rows.swapaxes(0, 1) for rows in lax.map(evaluate, jnp.arange(steps))]
-    else:
-        empty = [jnp.zeros((plan.cases, plan.steps, plan.batch), plan.dtype)] * plan.columns
-        block = lax.fori_loop(np.int32(0), steps, fill, empty)
-    return [rows.reshape(plan.cases, -1) for rows in block]
+    empty = jnp.zeros((plan.cases, plan.columns, plan.steps, plan.batch), plan.dtype)
+    return lax.collapse(lax.fori_loop(np.int32(0), steps, fill, empty), 2)
+
+
+def _add(plan: Plan, totals: Totals, block: Array, live: Array) -> Totals:
+    find = functools.partial(are_kept, block, live)
+    kept = stored_once(live, find) if plan.on_cpu else find()
+    return add_block(totals, block, kept, live, plan.rivals)

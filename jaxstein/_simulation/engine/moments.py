@@ -1,16 +1,19 @@
 """Running moments of the columns, in constant memory and without drift in float32.
 
-Every array here has a leading axis of cases, which do not affect one another.
+Every array here has a leading axis of cases, which do not affect one another. A *lane* is the
+replications whose numbers are equal modulo `LANES`. Sums by lane show how the columns vary together
+and how skewed their means are, at no cost for each pair of columns.
 """
 
+import functools
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 LANES = 1024
+_MOST_SLICES = 4  # A CPU combines slices faster than it reduces a middle axis.
 
 
 class Totals(NamedTuple):
@@ -23,11 +26,12 @@ class Totals(NamedTuple):
 
     origin: Array
     unit: Array
-    sums: Array  # The count, the failures, each column's sum, then the sums of products.
+    sums: Array  # The count, the failures, each column's sum, each one's squares, then the wins.
     carries: Array
-    # By replication modulo LANES:
-    lanes: Array  # The count, then each column's sum.
-    extremes: Array  # The largest of the first two columns, then of their negatives.
+    sizes: Array
+    lanes: Array
+    highs: Array
+    lows: Array
 
 
 class Moments(NamedTuple):
@@ -37,47 +41,61 @@ class Moments(NamedTuple):
     failures: Any
     mean: Any
     unit: Any
-    scatter: Any  # Σ (value - mean)(value - mean)ᵀ, each factor divided by its column's unit.
+    squares: Any  # Σ ((value - mean) / unit)², for each column.
+    wins: Any  # How often each rival, which is one of the first columns, was below each other.
     sizes: Any  # The count in each lane.
     lanes: Any  # Σ (value - mean) / unit, for each column and lane.
-    extremes: Any
+    highs: Any  # The largest value in each lane, for the rivals or else the first two columns.
+    lows: Any
 
 
-def no_totals(cases: int, columns: int, dtype: Any, *, cross: bool) -> Totals:
-    """The totals of nothing. With `cross`, they keep the products of different columns too."""
-    zeros = jnp.zeros((cases, columns), dtype)
-    sums = jnp.zeros((cases, 2 + columns + columns ** (1 + cross)), dtype)
-    lanes = jnp.zeros((cases, 1 + columns, LANES), dtype)
-    extremes = jnp.full((cases, 2, min(columns, 2), LANES), -np.inf, dtype)
-    return Totals(zeros, zeros, sums, sums, lanes, extremes)
+def no_totals(cases: int, columns: int, rivals: int, dtype: Any) -> Totals:
+    zeros, lanes = jnp.zeros((cases, columns), dtype), jnp.zeros((cases, columns, LANES), dtype)
+    sums = jnp.zeros((cases, 2 + 2 * columns + rivals**2), dtype)
+    lows = lanes[:, : rivals or 2] + np.inf
+    return Totals(zeros, zeros, sums, sums, lanes[:, 0], lanes, -lows, lows)
 
 
-def add_block(totals: Totals, values: list[Array], first: Array, live: Array) -> Totals:
-    """Add the first `live` entries of each column, which start at replication `first`."""
-    return jax.vmap(_add_to_case, (0, 0, None, None))(totals, values, first, live)
-
-
-def _add_to_case(totals: Totals, values: list[Array], first: Array, live: Array) -> Totals:
-    wanted = lax.iota(np.int32, values[0].size) < live
-    block = jnp.stack(values)
-    kept = wanted
-    for column in values:
+def are_kept(block: Array, live: Array) -> Array:
+    """Which of the first `live` replications are finite in every column."""
+    kept = lax.iota(np.int32, block.shape[2])[None, None] < live
+    for column in jnp.split(block, block.shape[1], 1):
         kept &= jnp.isfinite(column)
-    count = jnp.sum(kept, dtype=block.dtype)
+    return kept
 
-    fixed = lax.stop_gradient(jnp.where(kept[None], block, 0))
-    origin = jnp.where(totals.sums[0] > 0, totals.origin, fixed.sum(1) / jnp.maximum(count, 1))
-    unit = jnp.where(totals.unit > 0, totals.unit, jnp.abs(fixed).max(1))
-    scaled = jnp.where(kept[None], block - origin[:, None], 0) * (1 / or_one(unit))[:, None]
-    cross = totals.sums.size > 2 + 2 * len(values)
-    products = (scaled[:, None] * scaled[None] if cross else scaled**2).sum(-1)
-    terms = jnp.hstack([count, live.astype(count.dtype) - count, scaled.sum(1), products.ravel()])
 
+def add_block(totals: Totals, block: Array, kept: Array, live: Array, rivals: int) -> Totals:
+    """Add the first `live` of [cases, columns, replications].
+
+    Lanes are numbered from the start of the next block, until `rotated` puts them in place.
+    """
+    sizes = _by_lane(jnp.add, kept[:, 0].astype(block.dtype), 0)
+    count = sizes.sum(1, keepdims=True)
+
+    fixed = lax.stop_gradient(jnp.where(kept, block, 0))
+    sums, peaks = fixed.sum(2), jnp.abs(fixed).max(2)
+    origin = jnp.where(totals.sums[:, :1] > 0, totals.origin, sums / jnp.maximum(count, 1))
+    unit = jnp.where(totals.unit > 0, totals.unit, peaks)
+    scaled = jnp.where(kept, block - origin[..., None], 0) * (1 / or_one(unit))[..., None]
+    lanes = _by_lane(jnp.add, scaled, 0)
+    wins = (fixed[:, :rivals, None] < fixed[:, None, :rivals]).sum(3, dtype=block.dtype)
+    plain = count, live.astype(count.dtype) - count, lanes.sum(2), (scaled * scaled).sum(2)
+    terms = jnp.hstack([*plain, lax.collapse(wins, 1)])
     sums, carries = two_sum(totals.sums, terms + totals.carries)
-    lanes = _by_lane(jnp.sum, jnp.vstack([kept.astype(block.dtype), scaled]), 0, first)
-    signed = jnp.where(kept[None, None], jnp.stack([block[:2], -block[:2]]), -np.inf)
-    extremes = jnp.maximum(totals.extremes, _by_lane(jnp.max, signed, -np.inf, first))
-    return Totals(origin, unit, sums, carries, totals.lanes + lanes, extremes)
+
+    watched = lax.stop_gradient(block[:, : totals.highs.shape[1]])
+    highs = _by_lane(jnp.maximum, jnp.where(kept, watched, -np.inf), -np.inf)
+    lows = _by_lane(jnp.minimum, jnp.where(kept, watched, np.inf), np.inf)
+    added = Totals(
+        *(origin, unit, sums, carries),
+        *(totals.sizes + sizes, totals.lanes + lax.stop_gradient(lanes)),
+        *(jnp.maximum(totals.highs, highs), jnp.minimum(totals.lows, lows)),
+    )
+    return rotated(added, -block.shape[2]) if block.shape[2] % LANES else added
+
+
+def rotated(totals: Totals, by: Any) -> Totals:
+    return Totals(*totals[:4], *(jnp.roll(rows, by % LANES, -1) for rows in totals[4:]))
 
 
 def or_one(unit: Any) -> Any:
@@ -91,44 +109,46 @@ def two_sum(a: Array, b: Array) -> tuple[Array, Array]:
     return total, lax.stop_gradient((a - (total - taken)) + (b - taken))
 
 
-def _by_lane(reduce: Any, rows: Array, blank: float, first: Array) -> Array:
-    """Reduce the last axis, which starts at replication `first`, to one value for each lane."""
+def _by_lane(combine: Any, rows: Array, blank: float) -> Array:
+    """Reduce the last axis to one value for each lane."""
     padding = [(0, 0)] * (rows.ndim - 1) + [(0, -rows.shape[-1] % LANES)]
-    padded = jnp.pad(lax.stop_gradient(rows), padding, constant_values=blank)
-    lanes = reduce(padded.reshape(*rows.shape[:-1], -1, LANES), -2)
-    return jnp.roll(lanes, (first % LANES).astype(np.int32), -1)
+    rows = jnp.pad(rows, padding, constant_values=blank)
+    if (turns := rows.shape[-1] // LANES) <= _MOST_SLICES:
+        return functools.reduce(combine, jnp.split(rows, turns, -1))
+    return combine.reduce(rows.reshape(*rows.shape[:-1], turns, LANES), -2)
 
 
 def centred(totals: Totals, xp: Any) -> Moments:
     """The moments that `totals` hold; `xp` is `numpy` or `jax.numpy`."""
     columns, unit = totals.origin.shape[1], or_one(totals.unit)
-    sums = totals.sums + totals.carries
-    count, failures, products = sums[:, 0], sums[:, 1], sums[:, 2 + columns :]
-    shift = sums[:, 2 : 2 + columns] / xp.maximum(count, 1)[:, None]
-    excess = count[:, None, None] * _outer(shift)
-    if products.shape[1] == columns:
-        scatter = (products[:, None] - excess) * xp.eye(columns, dtype=sums.dtype)[None]
-    else:
-        scatter = products.reshape(-1, columns, columns) - excess
-    mean, sizes = totals.origin + unit * shift, totals.lanes[:, 0]
-    lanes = totals.lanes[:, 1:] - shift[:, :, None] * sizes[:, None]
-    return Moments(count, failures, mean, unit, scatter, sizes, lanes, totals.extremes)
+    ends = [1, 2, 2 + columns, 2 + 2 * columns]
+    count, failures, sums, squares, wins = xp.split(totals.sums + totals.carries, ends, 1)
+    shift = sums / xp.maximum(count, 1)
+    return Moments(
+        count=count[:, 0],
+        failures=failures[:, 0],
+        mean=totals.origin + unit * shift,
+        unit=unit,
+        squares=xp.maximum(squares - count * shift**2, 0),
+        wins=wins,
+        sizes=totals.sizes,
+        lanes=totals.lanes - shift[:, :, None] * totals.sizes[:, None],
+        highs=totals.highs,
+        lows=totals.lows,
+    )
 
 
 def merge(a: Moments, b: Moments) -> Moments:
     """The moments of two runs taken together, on the host."""
     count = a.count + b.count
-    share = b.count / np.maximum(count, 1)
     unit = or_one(np.maximum(a.unit * (a.count > 0)[:, None], b.unit * (b.count > 0)[:, None]))
-    scatter = (a.count * share)[:, None, None] * _outer((b.mean - a.mean) / unit)
-    mean, lanes = a.mean + share[:, None] * (b.mean - a.mean), 0
+    mean = a.mean + (b.count / np.maximum(count, 1))[:, None] * (b.mean - a.mean)
+    squares = lanes = 0
     for part in (a, b):
-        scatter += part.scatter * _outer(part.unit / unit)
-        lanes += part.lanes * (part.unit / unit)[:, :, None]
-        lanes += ((part.mean - mean) / unit)[:, :, None] * part.sizes[:, None]
-    sizes, extremes = a.sizes + b.sizes, np.maximum(a.extremes, b.extremes)
-    return Moments(count, a.failures + b.failures, mean, unit, scatter, sizes, lanes, extremes)
-
-
-def _outer(rows: Any) -> Any:
-    return rows[:, :, None] * rows[:, None, :]
+        ratio, gap = part.unit / unit, (part.mean - mean) / unit
+        squares += part.squares * ratio**2 + part.count[:, None] * gap**2
+        lanes += part.lanes * ratio[:, :, None] + gap[:, :, None] * part.sizes[:, None]
+    return Moments(
+        *(count, a.failures + b.failures, mean, unit, squares, a.wins + b.wins),
+        *(a.sizes + b.sizes, lanes, np.maximum(a.highs, b.highs), np.minimum(a.lows, b.lows)),
+    )

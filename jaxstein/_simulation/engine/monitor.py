@@ -21,16 +21,14 @@ _WORK_PER_SAVE = 20  # A run spends at most this fraction of its time, inverted,
 
 
 class Monitor:
-    """A context round the `stages` calls of `simulate` that one public call makes, in order.
+    """A context round the calls of `simulate` that one public call makes, in order.
 
     `progress=None` shows a bar on a terminal or in a notebook, once a run proves long.
     """
 
-    def __init__(
-        self, checkpoint: Any = None, progress: bool | None = None, stages: int = 1
-    ) -> None:
+    def __init__(self, checkpoint: Any = None, progress: bool | None = None) -> None:
         self.checkpoint = None if checkpoint is None else Path(checkpoint).expanduser().resolve()
-        self._progress, self._count, self._index = progress, stages, -1
+        self._progress, self._index = progress, -1
         self._stages: list[Stage] = []
         self._bar: Any = None
         self._unsaved = False
@@ -41,8 +39,6 @@ class Monitor:
             if path.is_dir() or not os.access(path.parent, os.W_OK):
                 raise ValueError(f"checkpoint must be a file in a writable folder, got {path}.")
             self._stages = load(path)
-            if len(self._stages) > self._count:
-                raise self._foreign()
         return self
 
     def __exit__(self, *_: Any) -> None:
@@ -97,8 +93,8 @@ class Monitor:
             )
         if state.done < self._bar.n:
             self._bar.reset()
-        if self._count > 1:
-            self._bar.set_description_str(f"Part {self._index + 1} of {self._count}", refresh=False)
+        if self._index:
+            self._bar.set_description_str(f"Part {self._index + 1}", refresh=False)
         self._bar.total = state.target
         self._bar.update(state.done - self._bar.n)
 
@@ -114,7 +110,7 @@ class Monitor:
         again = functools.reduce(merge, (part for _, part in hosts.waves(job, 0, stored.pilot)))
         if np.shape(stored.pilot_means) != again.mean.shape:
             return False
-        spread = np.sqrt(np.maximum(np.diagonal(again.scatter, 0, 1, 2), 0)) / stored.pilot
+        spread = np.sqrt(again.squares) / stored.pilot
         allowed = again.unit * (spread / 20 + 64 * np.finfo(job.plan.dtype).eps)
         return bool(np.all(np.abs(again.mean - stored.pilot_means) <= allowed))
 

@@ -4,11 +4,11 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxstein._compile import stored_once
 from jaxstein._simulation.engine.normals import Purpose, Words, direction, radius, random_words
 from jaxstein._simulation.engine.plan import Plan
 
@@ -62,7 +62,7 @@ def _in_passes(
     A long chain of dependent operations leaves it waiting. A pass has a single output, so pairs
     travel as complex numbers.
     """
-    stored = functools.partial(_stored, lax.optimization_barrier(high))
+    stored = functools.partial(stored_once, high)
 
     def packed_words(purpose: Purpose) -> Array:
         words = random_words(key, purpose, high, counters())
@@ -106,12 +106,3 @@ def _is_even(like: Array, axis: int) -> Array:
 
 def _iota(shape: tuple[int, ...], axis: int) -> Array:
     return lax.broadcasted_iota(np.uint32, shape, axis)
-
-
-def _stored(unknown: Array, compute: Callable[[], Array]) -> Array:
-    """`compute()`, written to memory once, where XLA would recompute it inside each consumer.
-
-    A branch that is always taken does this on every version. Some fuse through a barrier.
-    """
-    result = jax.eval_shape(compute)
-    return lax.cond(unknown % 2 < 2, compute, lambda: jnp.zeros(result.shape, result.dtype))

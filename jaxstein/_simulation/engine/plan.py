@@ -40,6 +40,7 @@ class Plan:
     flattened: Statistic  # The same values, from code that suits the tuned CPU options.
     closes_over_tracers: bool
     columns: int
+    rivals: int  # How many of the first columns are compared with each other.
     shape: tuple[int, ...]  # Of the cases, with any axis of settings first.
     size: int
     dtype: np.dtype
@@ -62,7 +63,13 @@ class Plan:
 
 
 def plan_for(
-    statistic: Statistic, params: Any, size: int, dtype: Any, limit: Any, settings: Any = None
+    statistic: Statistic,
+    params: Any,
+    size: int,
+    dtype: Any,
+    limit: Any,
+    settings: Any = None,
+    rivals: int = 0,
 ) -> Plan:
     """The plan for the default device, remembered. `limit` is the most replications, if known."""
     if not 0 <= size <= 2**32:
@@ -72,7 +79,7 @@ def plan_for(
     largest = 256 ** -(-(limit - 1).bit_length() // 8) if limit else 2**24
     largest = 2**24 if device.platform == "cpu" else min(largest, 2**24)
     types, dtype = tuple(map(abstract, leaves)), _checked_dtype(dtype)
-    how = size, dtype, device.platform, device.device_kind, largest
+    how = size, dtype, device.platform, device.device_kind, largest, rivals
     signature = statistic, tree, types, jnp.result_type(float), how
     if plan := _PLANS.get(signature):
         return plan
@@ -88,6 +95,7 @@ def make_plan(
     platform: str,
     device_kind: str = "",
     largest_batch: int = 2**24,
+    rivals: int = 0,
 ) -> Plan:
     """Trace `statistic` once on the `inputs` (params, settings), and size the batches to it."""
     (params, settings), shapes = inputs, []
@@ -127,6 +135,7 @@ def make_plan(
         flattened=flattened if on_cpu else precise,
         closes_over_tracers=is_traced(captured),
         columns=columns,
+        rivals=rivals,
         shape=shape,
         size=size,
         dtype=dtype,

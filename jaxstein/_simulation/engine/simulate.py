@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import itertools
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -16,6 +18,7 @@ from jaxstein._simulation.engine.loops import run_fixed
 from jaxstein._simulation.engine.moments import Moments, centred, merge
 from jaxstein._simulation.engine.monitor import Monitor
 from jaxstein._simulation.engine.plan import Plan, Statistic, plan_for
+from jaxstein._simulation.engine.rivals import combined
 from jaxstein._simulation.engine.spread import Loss
 from jaxstein._simulation.engine.stopping import checked_limit, first_target, next_target
 from jaxstein._simulation.engine.summary import Controls, Summary, summarise
@@ -34,6 +37,8 @@ def simulate(
     controls: Controls = (),
     loss: Loss | None = None,
     settings: Any = None,
+    rivals: int = 0,
+    views: np.ndarray | None = None,
     monitor: Monitor | None = None,
 ) -> Summary:
     """Estimate the means of `statistic(params, z, key)`, in constant memory.
@@ -53,6 +58,9 @@ def simulate(
         loss: What is known of the first column, if it is a loss. Error bars on rare events need it.
         settings: A pytree whose leading axis the results get too. The statistic is given
             `(params, setting)`, and every setting sees the same noise, drawn once.
+        rivals: How many of the first columns to compare with each other, for `wins`.
+        views: Matrices, each of which combines the columns into those to summarise, in an eager
+            run. They broadcast against the last axis of the cases, and `controls` refer to them.
         monitor: What shows the progress and keeps the checkpoint.
 
     >>> def square(params, z, key):
@@ -62,11 +70,9 @@ def simulate(
     True
     """
     limit, words = checked_limit(replications, tolerance), key_words(key)
-    plan = plan_for(statistic, params, size, dtype, limit, settings)
+    plan = plan_for(statistic, params, size, dtype, limit, settings, rivals)
     params, monitor = (params, settings), monitor or Monitor(progress=False)
     loss = loss or Loss()
-    if any(len(row) != plan.columns for row in controls):
-        raise ValueError(f"Each control needs {plan.columns} coefficients, got {controls}.")
 
     if plan.closes_over_tracers or is_traced((params, words, loss)) or is_staging():
         if limit is None or tolerance is not None or monitor.checkpoint:
@@ -79,30 +85,35 @@ def simulate(
             plan.programs["traced"] = jax.jit(pure, static_argnums=(0, 1))
         return plan.programs["traced"](controls, limit, params, words, loss)
 
-    job = Job(plan, bool(controls), params, words)
+    job = Job(plan, params, words)
     state = monitor.begin(job, limit, tolerance) or State(0, first_target(tolerance, limit), None)
     while True:
         for done, more in hosts.waves(job, state.done, state.target):
             state = State(done, state.target, merge(state.moments, more) if state.done else more)
             monitor.update(state)
-        found = _summarise_on_host(job, state, controls, loss)
+        found = _summarise_on_host(job, state, controls, loss, views)
         if not (target := next_target(found, tolerance, limit)):
             return found
         state = state._replace(target=target)
 
 
-def _summarise_on_host(job: Job, state: State, controls: Controls, loss: Loss) -> Summary:
-    plan, device = job.plan, hosts.describe(job)
-    known = _by_case(plan, loss, np)
+def _summarise_on_host(
+    job: Job, state: State, controls: Controls, loss: Loss, views: np.ndarray | None
+) -> Summary:
+    plan, device, shape = job.plan, hosts.describe(job), job.plan.shape
+    cases: Iterable[Moments] = (Moments(*case) for case in zip(*state.moments, strict=True))
+    if views is not None:
+        shape, copies = (*shape[:-1], len(views)), len(views) // shape[-1]
+        repeated = (case for case in list(cases) for _ in range(copies))
+        cases = map(combined, repeated, itertools.cycle(views))
+    known = _by_case(plan, shape, loss, np)
     each = [
-        summarise(
-            Moments(*case), Loss(scale, jumps, loss.sure), state.done, controls, plan, device, np
-        )
-        for scale, jumps, *case in zip(known.scale, known.jumps, *state.moments, strict=True)
+        summarise(case, Loss(scale, jumps, loss.sure), state.done, controls, plan, device, np)
+        for case, scale, jumps in zip(cases, known.scale, known.jumps, strict=True)
     ]
-    found = _shaped(plan, jax.tree.map(lambda *cases: np.array(cases), *each))
+    found = _shaped(shape, jax.tree.map(lambda *cases: np.array(cases), *each))
     failures, heavy_tailed = np.rint(found.failures).astype(np.int64), found.heavy_tailed
-    if not plan.shape:
+    if not shape:
         failures, heavy_tailed = failures.item(), heavy_tailed.item()
     return dataclasses.replace(
         found, replications=state.done, failures=failures, heavy_tailed=heavy_tailed
@@ -118,20 +129,20 @@ def _simulate_traced(
 
     counter = jnp.result_type(int)
     counter = counter if replications <= jnp.iinfo(counter).max else plan.dtype
-    moments = centred(run_fixed(plan, bool(controls), replications, params, key), jnp)
-    found = jax.vmap(case)(moments, _by_case(plan, loss, jnp))
+    moments = centred(run_fixed(plan, replications, params, key), jnp)
+    found = jax.vmap(case)(moments, _by_case(plan, plan.shape, loss, jnp))
     return dataclasses.replace(
-        _shaped(plan, found),
+        _shaped(plan.shape, found),
         replications=np.asarray(replications, counter),
         failures=found.failures.reshape(plan.shape).astype(counter),
     )
 
 
-def _by_case(plan: Plan, loss: Loss, xp: Any) -> Loss:
+def _by_case(plan: Plan, shape: tuple[int, ...], loss: Loss, xp: Any) -> Loss:
     loss = dataclasses.replace(loss, scale=xp.asarray(loss.scale, plan.dtype))
-    return jax.tree.map(lambda known: xp.broadcast_to(known, plan.shape).ravel(), loss)
+    return jax.tree.map(lambda known: xp.broadcast_to(known, shape).ravel(), loss)
 
 
-def _shaped(plan: Plan, found: Summary) -> Summary:
+def _shaped(shape: tuple[int, ...], found: Summary) -> Summary:
     """From a leading axis of cases to the statistic's own shape, after any axis of columns."""
-    return jax.tree.map(lambda a: a.T.reshape(a.shape[1:] + plan.shape)[()], found)
+    return jax.tree.map(lambda a: a.T.reshape(a.shape[1:] + shape)[()], found)

@@ -27,6 +27,7 @@ class Summary:
     replications: Any  # Including the failures.
     failures: Any
     heavy_tailed: Any  # Column 0 seems to have infinite variance, so `stderr` is too small.
+    wins: Any  # For each rival and each other, in how many replications it was the smaller.
     device: str = dataclasses.field(metadata={"static": True})
 
 
@@ -46,9 +47,9 @@ def summarise(
     if xp is not np:
         moments, loss = jax.lax.stop_gradient((moments, loss))
     n = xp.maximum(moments.count, 1)
-    losses = (np.arange(plan.columns) <= loss.sure).astype(means.dtype)
+    losses = (np.arange(means.size) <= loss.sure).astype(means.dtype)
     unseen = loss.scale * unseen_event(n, plan.size, xp)
-    variances = xp.maximum(xp.diagonal(moments.scatter), 0) / xp.maximum(n - 1, 1)
+    variances = moments.squares / xp.maximum(n - 1, 1)
     bares = moments.unit * xp.sqrt(variances / n)
     stderrs = widened(bares, moments.lanes, unseen * losses, xp, jumps=loss.jumps)
     stderrs = xp.where(n > 1, stderrs, np.nan)
@@ -59,7 +60,8 @@ def summarise(
         helps = error < stderr
         value = value - xp.where(helps, correction, 0)
         bare, stderr = xp.where(helps, left, bare), xp.where(helps, error, stderr)
-    heavy_tailed = is_heavy_tailed(moments, replications, loss, xp)
+    heavy_tailed = moments.highs is not None and is_heavy_tailed(moments, replications, loss, xp)
     return Summary(
-        value, stderr, bare, means, stderrs, replications, moments.failures, heavy_tailed, device
+        *(value, stderr, bare, means, stderrs, replications),
+        *(moments.failures, heavy_tailed, moments.wins, device),
     )

@@ -27,12 +27,9 @@ def is_heavy_tailed(moments: Moments, replications: int, loss: Loss, xp: Any) ->
     middle = xp.sort(means)[used // 2]
     spread = xp.sort(xp.abs(means - middle) * xp.sqrt(sizes))[used // 2]
     # An empty lane is taken to lie at the mean.
-    highs, lows = (
-        xp.where(moments.sizes[None, :used] > 0, extreme[:, :used] - centre[:, None], 0)
-        for extreme, centre in zip(
-            moments.extremes, (moments.mean[:2], -moments.mean[:2]), strict=True
-        )
-    )
+    filled, centre = moments.sizes[None, :used] > 0, moments.mean[: len(moments.highs), None]
+    highs = xp.where(filled, moments.highs[:, :used] - centre, 0)
+    lows = xp.where(filled, centre - moments.lows[:, :used], 0)
     # One huge value drags the mean, so distances are from the median. They are lengthened because
     # an exponential tail looks like a power until it is far out.
     far = xp.maximum(highs[0] - middle, lows[0] + middle) + _ORDINARY * scale + 2 * spread

@@ -35,8 +35,8 @@ class Job:
     several threads launch at once.
     """
 
-    def __init__(self, plan: Plan, cross: bool, params: Any, key: Any) -> None:
-        self.plan, self.cross, self.params, self.key = plan, cross, params, key
+    def __init__(self, plan: Plan, params: Any, key: Any) -> None:
+        self.plan, self.params, self.key = plan, params, key
         self.devices = tuple(devices.local_devices())
         busy = min(devices.cores(), _VALUES_IN_FLIGHT // plan.width) if plan.on_cpu else 1
         self.launches = max(1, -(-busy // len(self.devices)))
@@ -56,7 +56,7 @@ class Job:
         batch = jax.jit(functools.partial(evaluate_batch, plan, plan.statistic))
         text = batch.lower(self.params, self.key, (zero, zero)).as_text()
         contents = [digest(leaf) for leaf in jax.tree.leaves((self.params, self.key))]
-        return hashlib.sha256(repr((text, self.cross, contents)).encode()).digest()
+        return hashlib.sha256(repr((text, contents)).encode()).digest()
 
     def run(self, spans: Iterable[range]) -> Iterator[Moments]:
         """The moments of each span, in order. The caller only waits, so it feels Ctrl-C at once."""
@@ -99,9 +99,9 @@ class Job:
     @property
     def _compiled(self) -> tuple[Any, int]:
         """The program, and how many launches fit in memory. Threads inherit no JAX settings."""
-        plan, name = self.plan, (self.cross, self.devices)
+        plan, name = self.plan, self.devices
         if name not in plan.programs:
-            sharded = jax.jit(sharded_chunks(plan, self.cross, _replicated(self.devices).mesh))
+            sharded = jax.jit(sharded_chunks(plan, _replicated(self.devices).mesh))
             lowered = sharded.lower(*self._inputs, np.zeros((len(self.devices), 3), np.uint32))
             options = compiler_options(*_SKIPPED_PASSES) if plan.on_cpu else None
             program = lowered.compile(options)
@@ -118,16 +118,15 @@ class Job:
     def _launch(program: Any, inputs: Any, x64: bool, chunks: np.ndarray) -> list[Moments]:
         with jax.enable_x64(x64):
             totals = jax.device_get(program(*inputs, chunks))
-        *sums, extremes = totals
-        parts = zip(*(array.astype(np.float64) for array in sums), extremes, strict=True)
+        parts = zip(*(array.astype(np.float64) for array in totals), strict=True)
         return [centred(Totals(*part), np) for part in parts]
 
 
-def sharded_chunks(plan: Plan, cross: bool, mesh: Any) -> Any:
+def sharded_chunks(plan: Plan, mesh: Any) -> Any:
     """`run_chunk` on each device of `mesh`, for its own row of an array of chunks."""
 
     def own_chunk(params: Any, key: jax.Array, chunks: jax.Array) -> Totals:
-        return jax.tree.map(lambda a: a[None], run_chunk(plan, cross, params, key, chunks[0]))
+        return jax.tree.map(lambda a: a[None], run_chunk(plan, params, key, chunks[0]))
 
     whole, rows = PartitionSpec(), PartitionSpec(*mesh.axis_names)
     return jax.shard_map(
