@@ -5,7 +5,18 @@ import sys
 
 from benchmarks.timing import machine
 
-SUITES = ("simulation", "studies", "exact", "probes", "tuning", "catalogue", "doors", "gpu")
+SUITES = (
+    "simulation",
+    "tolerance",
+    "coverage",
+    "studies",
+    "exact",
+    "probes",
+    "tuning",
+    "catalogue",
+    "doors",
+    "gpu",
+)
 
 if unknown := set(sys.argv[1:]) - set(SUITES):
     sys.exit(f"No benchmark is called {', '.join(unknown)}. Choose from {', '.join(SUITES)}.")

@@ -2,12 +2,12 @@
 
 import dataclasses
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxstein._plots.risk_curves import draw_risks
+from jaxstein._plots.risk_curves import as_text, draw_risks
 from jaxstein._simulation.results import Coordinates
 from jaxstein._studies.contest import Outcome, pairs
 from jaxstein._sure.results import show
@@ -46,14 +46,13 @@ class Comparison:
         The columns are `shrinker`, any `theta`, the grid's axes, any `statistic`, then `risk`,
         `stderr`, `replications`, `failures` and `heavy_tailed`, which are as in `Risk`.
         """
-        labels = self._labels()
-        frames = [
-            {"shrinker": [name] * len(risk), **labels, "risk": risk}
-            | {field: self._column(field, case) for field in _COMMON}
-            for case, name in enumerate(self.shrinkers)
-            for risk in [self._column("value", case)]
-        ]
-        return _frame({name: [v for part in frames for v in part[name]] for name in frames[0]})
+        cases, rows = range(len(self.shrinkers)), sum(map(len, self._entries))
+        return _frame(
+            {"shrinker": [name for name in self.shrinkers for _ in range(rows)]}
+            | {name: values * len(cases) for name, values in self._labels().items()}
+            | {"risk": self._column("value", *cases)}
+            | {field: self._column(field, *cases) for field in _COMMON}
+        )
 
     def difference(self, a: Any, b: Any) -> "pandas.DataFrame":
         """The risk of shrinker `a` less that of `b`, for each setting.
@@ -69,14 +68,13 @@ class Comparison:
             raise ValueError(f"A difference needs two shrinkers, but both are {a!r}.")
         case = count + pairs(count).index((min(first, second), max(first, second)))
         found = {field: self._column(field, case) for field in Outcome._fields}
-        # The shares are rounded to whole replications, so that "never" is exactly 0.
         kept = found["replications"] - found["failures"]
-        below, above = (np.rint(found[side] * kept).clip(0, kept) for side in ("below", "above"))
+        below, above = found["below"], found["above"]
         figures = {
             "difference": found["value"] if first < second else 0 - found["value"],
             "stderr": found["stderr"],
             "wins": (below if first < second else above) / kept,
-            "ties": (kept - below - above).clip(0) / kept,
+            "ties": (kept - below - above) / kept,
         }
         return _frame(self._labels() | figures | {field: found[field] for field in _COMMON})
 
@@ -91,7 +89,10 @@ class Comparison:
         return draw_risks(self.to_frame(), list(self._labels()), x, self._measure, ax)
 
     def __repr__(self) -> str:
-        columns = [[name, *map(_text, values)] for name, values in self._labels().items()]
+        columns = [
+            [name, *(" ".join(as_text(v).split())[:30] for v in values)]
+            for name, values in self._labels().items()
+        ]
         for case, name in enumerate(self.shrinkers):
             fields = ("value", "stderr", "failures", "heavy_tailed")
             cells = map(_cell, *(self._column(field, case) for field in fields))
@@ -115,12 +116,12 @@ class Comparison:
             + [
                 note
                 for field, note in notes.items()
-                if any(self._column(field, case).any() for case in range(len(self.shrinkers)))
+                if self._column(field, *range(len(self.shrinkers))).any()
             ]
         )
 
-    def _column(self, field: str, case: int) -> np.ndarray:
-        return np.concatenate([getattr(outcome, field)[case] for outcome in self._outcomes])
+    def _column(self, field: str, *cases: int) -> np.ndarray:
+        return np.concatenate([getattr(o, field)[case] for case in cases for o in self._outcomes])
 
     def _labels(self) -> dict[str, list[Any]]:
         """What tells one shrinker's rows apart."""
@@ -130,7 +131,7 @@ class Comparison:
         return {name: [row[place] for row in rows] for place, name in enumerate(names)}
 
 
-def _frame(columns: Mapping[str, Any]) -> "pandas.DataFrame":
+def _frame(columns: Mapping[str, Iterable[Any]]) -> "pandas.DataFrame":
     import pandas
 
     return pandas.DataFrame({name: pandas.Series(list(values)) for name, values in columns.items()})
@@ -138,7 +139,3 @@ def _frame(columns: Mapping[str, Any]) -> "pandas.DataFrame":
 
 def _cell(value: float, stderr: float, failures: int, heavy_tailed: bool) -> str:
     return show(value, np.nan_to_num(stderr)) + " †" * bool(failures) + " *" * bool(heavy_tailed)
-
-
-def _text(value: Any) -> str:
-    return f"{value:g}" if isinstance(value, float) else " ".join(str(value).split())[:30]
