@@ -15,7 +15,6 @@ from jaxstein._divergence.continuity.observing import apply_with_an_end, observe
 from jaxstein._divergence.continuity.switches import Suspects
 from jaxstein._tracing.layout import flatten, unflatten
 
-DRAWS = 6  # The sets of parameters that a thorough search is run for.
 _EVALUATIONS = 35  # For each path, roughly.
 _PATHS_PER_SWITCH = 32
 _BUDGET = 100_000_000  # Of `Program.work`, for one search.
@@ -51,11 +50,12 @@ class Search:
         switches = max(1, len(suspects.switches))
         affordable = _BUDGET // (_EVALUATIONS * suspects.program.work * switches)
         self.thorough = affordable >= _PATHS_PER_SWITCH
+        self.draws = 6 if self.thorough else 2  # The sets of parameters to run it for.
         each = int(np.clip(affordable, 2, _PATHS_PER_SWITCH))
         self._paths = cache(lambda: _paths(each, switches, self.size))
         self._optimised, self._hasty = jax.jit(self._findings), hasty_jit(self._findings)
         runs = break_even(suspects.program) // (_EVALUATIONS * each * switches)
-        self._hasty_runs = runs if runs >= DRAWS else 0
+        self._hasty_runs = runs if runs >= self.draws else 0
 
     def __call__(self, params: Sequence[Any], scales: Any) -> Findings:
         """Most searches run a few times, but one that checks each new parameter runs on and on."""

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxstein._divergence.continuity.search import DRAWS, Search
+from jaxstein._divergence.continuity.search import Search
 from jaxstein._tracing.constants import Unknown, is_concrete
 from jaxstein._tracing.primitives import CONTRACTIONS, MOVEMENTS
 from jaxstein._tracing.program import Value
@@ -43,7 +43,7 @@ class Stage:
     def draws(self) -> range:
         used = self.search.suspects.program.used
         varied = any(v in used and p not in self.fixed for p, v in enumerate(self.inputs))
-        return range((DRAWS if self.search.thorough else 2) if varied else 1)
+        return range(self.search.draws if varied else 1)
 
     def arguments(self, params: Sequence[Any], draw: int = 0, scale: float | None = None) -> list:
         """The given parameters or, with a `scale`, made-up ones of the same signs."""
