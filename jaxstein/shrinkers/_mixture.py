@@ -1,7 +1,7 @@
 """Posterior means under a mixture prior, given or fitted from the data."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ from jaxstein.shrinkers._simplex import Table, log_weights
 _BINS_PER_ATOM = 8
 _NOISE_LEVELS = 16
 _EVEN_REACH = 5.0  # Atoms are about evenly spaced within this many σ of the median.
+_PRECISE = 8.0  # A value is precise if its σ is this many times below the largest.
 
 
 class Prior(NamedTuple):
@@ -66,9 +67,12 @@ def mixture_prior(
     """Fit the distribution of the means as a mixture of `size` narrow normals, by default 32 to 60.
 
     The weights maximise the likelihood (Kiefer and Wolfowitz 1956), or with `by="sure"` minimise
-    the posterior mean's SURE for the loss with weights 1/σ². The atoms span the data, further apart
-    far from its median, and each has a width of half its spacing: where they are too sparse to
-    help, values are left alone.
+    the posterior mean's SURE for the loss with weights 1/σ². SURE learns little from a value that
+    is far more precise than others, so such a value adds its deviance too.
+
+    The atoms span the bulk of the data, further apart far from its median, and each has a width of
+    half its spacing: where they are too sparse to help, values are left alone. The last component
+    is as wide as all the data, and takes the outliers.
     """
     if by not in ("likelihood", "sure"):
         raise ValueError(f'by must be "likelihood" or "sure", got {by!r}.')
@@ -81,25 +85,58 @@ def mixture_prior(
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def _fit(x: Array, sigma: Array, by: str, size: int) -> Prior:
-    centre, unit = jnp.median(x), jnp.exp(jnp.mean(jnp.log(sigma)))
+    unit = jnp.exp(jnp.mean(jnp.log(sigma)))
+    centre, low, high, reach = _layout(x, unit)
     x, sigma = (x - centre) / unit, sigma / unit
     warped = jnp.arcsinh(x / _EVEN_REACH)
-    low, high = jnp.min(warped) - 0.05, jnp.max(warped) + 0.05
-    grid = jnp.linspace(low, high, size)
+    step, broad = (high - low) / max(size - 2, 1), jnp.arange(size) == size - 1
+    grid = jnp.where(broad, 0, low + step * jnp.arange(size, dtype=x.dtype))
     atoms = _EVEN_REACH * jnp.sinh(grid)
-    widths = _EVEN_REACH * jnp.cosh(grid) * (high - low) / (size - 1) / 2
+    widths = _EVEN_REACH * jnp.cosh(grid) * step / 2 + broad * reach
 
     counts, total = jnp.ones_like(x), x.size
     bins, levels = _BINS_PER_ATOM * size, _NOISE_LEVELS if sigma.size > 1 else 1
     if total > 4 * bins * levels:
-        warped, sigma, counts = _binned(warped, sigma, (low, high), bins, levels)
-        x = _EVEN_REACH * jnp.sinh(warped)
+        # The bin at each end is for all that lies beyond the bulk.
+        margin = (high - low) / (bins - 3)
+        span = low - margin, high + margin
+        warped, sigma, counts = _binned(jnp.clip(warped, *span), sigma, span, bins, levels)
+        x = _EVEN_REACH * jnp.sinh(warped).reshape(levels, bins)
+        x = x.at[:, 0].set(-reach).at[:, -1].set(reach).ravel()
     logs, slopes, precisions = _components(x, sigma, atoms, widths)
-    mass = counts * sigma[:, 0] ** 2 if by == "sure" else counts
-    table = Table(mass / mass.sum(), logs, slopes, slopes**2 - precisions)
+    mass = counts / total
+    stakes = mass * sigma[:, 0] ** 2
+    if by == "sure":
+        mass *= 2 * jnp.clip(jnp.log2(jnp.max(sigma) / sigma[:, 0] / _PRECISE), 0, 1)
+    table = Table(mass, stakes, logs, slopes, slopes**2 - precisions)
     return Prior(
         centre + unit * atoms, jax.nn.softmax(log_weights(by, total, table)), unit * widths
     )
+
+
+@jax.custom_jvp
+def _layout(x: Array, unit: Array) -> Array:
+    """The median; the ends of the bulk on the warped scale; and the distance to the furthest value.
+
+    A value beyond a fence counts for less the further out it is, so the ends are continuous. On
+    the warped scale a step of 1.6 multiplies a large distance from the median by 5, and 3 by 20.
+    """
+    ordered, last = jnp.sort(x), x.size - 1
+    centre = (ordered[last // 2] + ordered[x.size // 2]) / 2
+    outwards = jnp.stack([centre - ordered[::-1], ordered - centre]) / unit
+    warped = jnp.arcsinh(outwards / _EVEN_REACH)
+    usual, rare = int(0.8 * last), int(0.99 * last)
+    fences = jnp.minimum(warped[:, usual] + 3, warped[:, rare] + 1.6)[:, None]
+    ends = jnp.max(jnp.minimum(warped, 4 * fences - 3 * warped), 1, initial=0) + 0.05
+    return jnp.stack([centre, -ends[0], ends[1], jnp.max(outwards[:, last])])
+
+
+@_layout.defjvp
+def _(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """One product with four gradients, which `sure` compiles far sooner than the steps above."""
+    by_x, by_unit = jax.jacrev(_layout.fun, (0, 1))(*primals)
+    change = jnp.matmul(by_x, tangents[0], precision="highest") + by_unit * tangents[1]
+    return _layout(*primals), change
 
 
 @jax.jit

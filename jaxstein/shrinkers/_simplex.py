@@ -19,7 +19,8 @@ _LEAST_BARRIER = 1e-4
 class Table(NamedTuple):
     """A row for each value, and a column for each component's density f."""
 
-    mass: Array  # The weight of each row. They sum to 1.
+    mass: Array  # The weight of each row's −log f.
+    stakes: Array  # The weight of each row's SURE.
     logs: Array  # log f
     slopes: Array  # f′/f
     bends: Array  # f″/f
@@ -27,7 +28,7 @@ class Table(NamedTuple):
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def log_weights(by: str, count: int, table: Table) -> Array:
-    """The mixture f that minimises the mean of −log f or, `by` "sure", of 2f″/f − (f′/f)².
+    """The mixture f that minimises Σ −mass·log f, and `by` "sure" also Σ stakes·(2f″/f − (f′/f)²).
 
     The second is the part of SURE that depends on f. A barrier that is worth a quarter of one of
     the `count` observations keeps every weight positive, so they vary smoothly with the data.
@@ -70,13 +71,15 @@ def _barrier(count: int) -> float:
 def _derivatives(by: str, table: Table, logs: Array, barrier: Any) -> tuple[Array, Array]:
     """Of the objective, the barrier, and a term that holds the sum of the weights near 1."""
     shares, each = jax.nn.softmax(table.logs + logs[None]), barrier / logs.size
-    weighted, floor = table.mass[:, None] * shares, each * jnp.eye(logs.size, dtype=logs.dtype)
+    weighted = table.mass[:, None] * shares
+    gradient = table.mass.sum() * jnp.exp(logs) - weighted.sum(0) - each
+    hessian = weighted.T @ shares + each * jnp.eye(logs.size, dtype=logs.dtype)
     if by == "likelihood":
-        return jnp.exp(logs) - weighted.sum(0) - each, weighted.T @ shares + floor
+        return gradient, hessian
 
     slope, bend = (jnp.sum(shares * a, 1, keepdims=True) for a in (table.slopes, table.bends))
     tilts = shares * (table.slopes - slope)
     rises = 2 * shares * (table.bends - bend) - 2 * slope * tilts
-    cross, w = weighted.T @ rises, jax.nn.softmax(logs)
-    hessian = jnp.outer(w, w) - cross - cross.T - 2 * (table.mass[:, None] * tilts).T @ tilts
-    return table.mass @ rises + jnp.exp(logs) - w - each, hessian + floor
+    cross, w = (table.stakes[:, None] * shares).T @ rises, jax.nn.softmax(logs)
+    hessian += jnp.outer(w, w) - cross - cross.T - 2 * (table.stakes[:, None] * tilts).T @ tilts
+    return gradient + table.stakes @ rises + jnp.exp(logs) - w, hessian
