@@ -1,8 +1,12 @@
 """Independent answers, and comparisons in units of a standard error."""
 
+import os
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from jax.flatten_util import ravel_pytree
 
 
@@ -28,3 +32,11 @@ def assert_mean(values, expected, errors=4, slack=0.0):
 
 def dense_trace(f, x, *args):
     return float(np.trace(jacobian(f, x, *args)))
+
+
+def public_data(name):
+    """The path of a file of public data, which is kept outside the project."""
+    default = Path(__file__).parents[2] / "shared" / "data"
+    if not (path := Path(os.environ.get("JAXSTEIN_DATA", default), name)).exists():
+        pytest.skip("The public data is not here.")
+    return path

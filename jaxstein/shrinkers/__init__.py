@@ -30,6 +30,7 @@ from jaxstein.shrinkers._thresholds import (
 from jaxstein.shrinkers._unequal import (
     unequal_grand_mean,
     unequal_likelihood,
+    unequal_moments,
     unequal_monotone,
     unequal_sure,
 )
@@ -67,6 +68,7 @@ __all__ = [
     "sure_shrink",
     "unequal_grand_mean",
     "unequal_likelihood",
+    "unequal_moments",
     "unequal_monotone",
     "unequal_sure",
 ]

@@ -50,7 +50,7 @@ def james_stein(
     0.25
     """
     x = as_floats(x)
-    c = _allowing_for(dof, _constant(x, 0) if constant is None else constant)
+    c = _allowing_for(dof, usual_constant(x, 0) if constant is None else constant)
     return shrunk(x, point(target, x), lambda r: quotient(c, squared_norm(r, sigma)))
 
 
@@ -69,7 +69,7 @@ def positive_part(
     [0.0, 0.0, 0.0]
     """
     x = as_floats(x)
-    c = _constant(x, 0) if constant is None else not_negative(constant, "constant")
+    c = usual_constant(x, 0) if constant is None else not_negative(constant, "constant")
     return _positive_part(x, sigma, _allowing_for(dof, c), point(target, x))
 
 
@@ -96,7 +96,9 @@ def grand_mean(x: ArrayLike, sigma: ArrayLike, *, dof: float | None = None) -> F
     Array([2.8, 4.4, 6. , 7.6, 9.2], dtype=float32)
     """
     x = as_floats(x)
-    return _positive_part(x, sigma, _allowing_for(dof, _constant(x, 1)), weighted_mean(x, sigma))
+    return _positive_part(
+        x, sigma, _allowing_for(dof, usual_constant(x, 1)), weighted_mean(x, sigma)
+    )
 
 
 @adaptive
@@ -113,7 +115,7 @@ def regression(
     """
     x = as_floats(x)
     design = Design.of(covariates, x)
-    c = _allowing_for(dof, _constant(x, design.used.sum()))
+    c = _allowing_for(dof, usual_constant(x, design.used.sum()))
     return _positive_part(x, sigma, c, design.fitted(x, precisions(sigma, x)))
 
 
@@ -199,7 +201,7 @@ def _positive_part(x: Array, sigma: ArrayLike, c: ArrayLike, target: Array | Non
     return shrunk(x, target, lambda r: capped(c, squared_norm(r, sigma)))
 
 
-def _constant(x: Array, fitted: Any) -> Any:
+def usual_constant(x: Array, fitted: Any) -> Any:
     """Two less than the number of coordinates that are left after fitting some entries."""
     constant = parts(x) * (x.size - fitted) - 2
     if not is_concrete(constant):

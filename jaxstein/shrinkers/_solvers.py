@@ -9,6 +9,7 @@ from jax import Array, lax
 
 _GRID = 48
 _HALVINGS = 12
+_CLIMBS = 20
 
 
 def least_variance(objective: Callable[[Array], Array], most: Array) -> Array:
@@ -41,6 +42,24 @@ def least_variance(objective: Callable[[Array], Array], most: Array) -> Array:
         floor = jnp.abs(rise) / step + jnp.finfo(u.dtype).eps ** 2
         u = jnp.maximum(u - rise / jnp.maximum(curvature, floor), 0)
     return jnp.expm1(u)
+
+
+def matching_variance(
+    squares: Callable[[Array, Array], tuple[Array, Array]], y: Array, constant: Any
+) -> Array:
+    """The least A ≥ 0 at which Q ≤ `constant`, where `squares(A, y)` gives Q and −dQ/dA.
+
+    Q is a sum of terms c/(λ + A), so 1/Q is concave and nearly straight, and Newton's method climbs
+    to the root without passing it. The last two steps give A its first two derivatives.
+    """
+
+    def climb(a: Array, y: Array) -> Array:
+        total, fall = squares(a, y)
+        return jnp.maximum(a + (total / constant - 1) * total / jnp.where(fall > 0, fall, 1), 0)
+
+    still, zero = lax.stop_gradient(y), jnp.zeros((), y.dtype)
+    a = lax.fori_loop(0, _CLIMBS, lambda _, a: climb(a, still), zero)
+    return climb(climb(lax.stop_gradient(a), y), y)
 
 
 def isotonic_blocks(tops: Array, bottoms: Array, ties: Array) -> Array:

@@ -13,8 +13,36 @@ from jax.typing import ArrayLike
 
 from jaxstein.shrinkers._common import as_reals, capped, noise_level, spread
 from jaxstein.shrinkers._fit import Fit, adaptive, shrunk
-from jaxstein.shrinkers._solvers import isotonic_blocks, least_variance
+from jaxstein.shrinkers._james_stein import usual_constant
+from jaxstein.shrinkers._solvers import isotonic_blocks, least_variance, matching_variance
 from jaxstein.shrinkers._targets import Design
+
+
+@adaptive
+def unequal_moments(
+    x: ArrayLike,
+    sigma: ArrayLike,
+    *,
+    target: ArrayLike | None = None,
+    covariates: ArrayLike | None = None,
+) -> Fit:
+    """Choose A ≥ 0 so that Σ (xᵢ − mᵢ)²/(vᵢ + A) = k − p − 2, where m has p fitted coefficients.
+
+    The fit has weights 1/(vᵢ + A). This is the moment equation of Fay and Herriot (1979) with the
+    constant of James and Stein, so with equal variances it is `grand_mean` or `regression`.
+
+    >>> round(float(unequal_moments.fit(jnp.array([2, 4, 6, 8, 10]), 2.0).prior_variance), 3)
+    16.0
+    """
+    model = _Model(x, sigma, target, covariates)
+    constant = usual_constant(model.x, model.design.used.sum() if model.design else target is None)
+
+    def squares(a: Array, y: Array) -> tuple[Array, Array]:
+        w = 1 / (model.v + a)
+        weighted = w * (y - model.fitted(y, w))
+        return jnp.sum(weighted**2 / w), jnp.sum(weighted**2)
+
+    return model.at(matching_variance(squares, model.y, constant), lambda zeta: zeta / model.v)
 
 
 @adaptive
@@ -127,7 +155,7 @@ class _Model:
         self.unit = jnp.min(sigma)
         self.v = (sigma / self.unit) ** 2
         if target is None:
-            self.start = self._fitted(x.ravel(), 1 / self.v)
+            self.start = self.fitted(x.ravel(), 1 / self.v)
         else:
             self.start = spread(target, x, "target").ravel()
         self.y = (x.ravel() - self.start) / self.unit
@@ -135,7 +163,7 @@ class _Model:
     def zeta(self, a: Array) -> Array:
         return self.v / (self.v + a)
 
-    def _fitted(self, y: Array, weights: Array) -> Array:
+    def fitted(self, y: Array, weights: Array) -> Array:
         if self.fixed:
             return jnp.zeros_like(y)
         if self.design:
@@ -143,7 +171,7 @@ class _Model:
         return jnp.broadcast_to(jnp.average(y, weights=weights), y.shape)
 
     def residuals(self, weights: Array) -> Array:
-        return self.y - self._fitted(self.y, weights)
+        return self.y - self.fitted(self.y, weights)
 
     def log_information(self, weights: Array) -> Array | float:
         if self.design:
@@ -153,8 +181,11 @@ class _Model:
     def fit(self, objective: Callable[[Array], Array], weights: Callable[[Array], Array]) -> Fit:
         """Shrink with the A that minimises `objective`, towards the fit with `weights(ζ)`."""
         # Past this the weights are nearly equal and no residual is as large as √A.
-        a = least_variance(objective, jnp.max(self.v) + 4 * jnp.sum(self.y**2))
+        most = jnp.max(self.v) + 4 * jnp.sum(self.y**2)
+        return self.at(least_variance(objective, most), weights)
+
+    def at(self, a: Array, weights: Callable[[Array], Array]) -> Fit:
         zeta, shape = self.zeta(a), self.x.shape
-        target = self.start + self.unit * self._fitted(self.y, weights(zeta))
+        target = self.start + self.unit * self.fitted(self.y, weights(zeta))
         fit = shrunk(self.x, target.reshape(shape), lambda _: zeta.reshape(shape))
         return fit._replace(prior_variance=a * self.unit**2)

@@ -1,11 +1,11 @@
 """The rules that run a solver, against SciPy, differences and published figures."""
 
 from functools import partial
-from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
+from helpers import public_data
 from scipy import optimize
 
 import jaxstein as js
@@ -15,13 +15,10 @@ RNG = np.random.default_rng(1)
 SIGMA = RNG.uniform(0.3, 2, 64).astype(np.float32)
 X = (np.where(RNG.random(64) < 0.3, 4, 0) + SIGMA * RNG.normal(size=64)).astype(np.float32)
 V = np.float64(SIGMA) ** 2
-DATA = Path(__file__).parents[3] / "shared" / "data"
 
 
 def table(name):
-    if not DATA.is_dir():
-        pytest.skip("The public data is not here.")
-    return np.genfromtxt(DATA / f"{name}.csv", delimiter=",", names=True, encoding="utf-8")
+    return np.genfromtxt(public_data(f"{name}.csv"), delimiter=",", names=True, encoding="utf-8")
 
 
 def sure(a, m):
@@ -41,6 +38,20 @@ def test_the_prior_is_the_one_that_scipy_finds(rule, objective):
     for unit in (1, 1e10, 1e-12):
         found = fit(unit * X, unit * SIGMA)
         assert [found.prior_variance / unit**2, found.target[0] / unit] == pytest.approx(best, 1e-4)
+
+
+def test_the_moment_rule_solves_its_equation_however_unequal_the_noise(float64):
+    fit, rng = jax.jit(sh.unequal_moments.fit), np.random.default_rng(0)
+    for decades, spread in ((0, 2), (1, 1), (6, 1e-5), (6, 1), (6, 1e8), (1, 0.3)):
+        sigma = np.logspace(-decades, decades, 64)
+        x = rng.normal(size=64) * np.hypot(sigma, spread) * 1.2
+
+        def excess(a, x=x, v=sigma**2):
+            return np.sum((x - np.average(x, weights=1 / (v + a))) ** 2 / (v + a)) - 61
+
+        root = optimize.brentq(excess, 0, 1e20, xtol=1e-30, maxiter=500)
+        assert float(fit(x, sigma).prior_variance) == pytest.approx(root, rel=1e-9, abs=0)
+    assert fit(np.full(64, 6.0), sigma).estimate == pytest.approx(6)
 
 
 def test_the_lower_of_two_valleys_is_found():
@@ -108,7 +119,19 @@ def test_binned_data_is_shrunk_as_by_the_true_prior_and_wild_outliers_are_left_a
     assert np.sum((fit(x, sigma) - theta) ** 2) < 1.02 * ideal
     x[:2] = theta[:2] = 1e4, -300
     errors = np.asarray(fit(x, sigma) - theta)
-    assert np.abs(errors[:2]).max() < 0.1 and errors @ errors < np.sum(sigma**2) / 2
+    assert np.abs(errors[:2]).max() < 0.1 and errors @ errors < 1.02 * ideal
+    theta[:250] = 1e3 * rng.standard_cauchy(250)
+    x[:250] = theta[:250] + sigma[:250] * rng.normal(size=250)
+    assert np.sum((fit(x, sigma) - theta) ** 2) < 1.04 * ideal + np.sum(sigma[:250] ** 2)
+
+
+def test_the_mixture_by_sure_does_not_overfit_the_noisiest_values():
+    rng, sigma = np.random.default_rng(0), np.geomspace(0.1, 10, 500)
+    fits = [jax.jit(partial(sh.mixture, by=by)) for by in ("likelihood", "sure")]
+    thetas = rng.normal(size=(5, 500))
+    draws = list(zip(thetas, thetas + sigma * rng.normal(size=thetas.shape), strict=True))
+    usual, found = (sum(np.sum((f(x, sigma) - theta) ** 2) for theta, x in draws) for f in fits)
+    assert found < 1.1 * usual
 
 
 def test_efron_and_morriss_batters():
