@@ -16,6 +16,8 @@ from jaxstein._sure.explain import Explanation, explain
 from jaxstein._sure.noise import Gaussian, Noise, Poisson
 from jaxstein._sure.results import Divergence, Sure
 from jaxstein._sure.sigma import estimate_sigma
+from jaxstein._tables.api import shrink, shrink_groups
+from jaxstein._tables.results import Shrunk
 from jaxstein._tuning.results import Trained, Tuned
 from jaxstein._tuning.searches import Descent, Grid, LinearSolve, Scan
 from jaxstein._tuning.train import train
@@ -40,6 +42,7 @@ __all__ = [
     "Problem",
     "Risk",
     "Scan",
+    "Shrunk",
     "Smoothed",
     "Structured",
     "Sure",
@@ -53,6 +56,8 @@ __all__ = [
     "exact_risk",
     "explain",
     "risk",
+    "shrink",
+    "shrink_groups",
     "shrinkers",
     "stein_lemma",
     "sure",

@@ -17,6 +17,12 @@ _CPU_OPTIONS: dict[str, Any] = {
     # Library fusions split a loop of small operations into separate passes over memory.
     "xla_cpu_experimental_ynn_fusion_type": "",
 }
+_HASTY_OPTIONS: dict[str, Any] = {
+    "xla_backend_optimization_level": 0,
+    "xla_llvm_disable_expensive_passes": True,
+    "xla_cpu_parallel_codegen_split_count": 1,
+    "xla_cpu_use_fusion_emitters": False,
+}
 
 
 def is_traced(tree: Any) -> bool:
@@ -46,12 +52,23 @@ def tuned_jit(fn: Callable[..., Any]) -> Callable[..., Any]:
     return jax.jit(rewrite(fn, apply_with_blocked_sums), compiler_options=options)
 
 
+def hasty_jit(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`jax.jit` for arrays so small that compiling takes longer than running."""
+    if jax.default_backend() != "cpu":
+        return jax.jit(fn)
+    return jax.jit(fn, compiler_options=_known(_HASTY_OPTIONS))
+
+
 @functools.cache
 def compiler_options(*skipped_passes: str) -> dict[str, Any]:
     """The tuned options that this XLA accepts. They are not stable API, and are only for speed."""
     options = dict(_CPU_OPTIONS)
     if skipped_passes:
         options["xla_disable_hlo_passes"] = ",".join(skipped_passes)
+    return _known(options)
+
+
+def _known(options: dict[str, Any]) -> dict[str, Any]:
     if _accepted(options):
         return options
     return {name: value for name, value in options.items() if _accepted({name: value})}
