@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import jaxstein
 from jaxstein._cli.demo import demo
+from jaxstein._cli.shrink import add_options, shrink
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -12,5 +13,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--version", action="version", version=jaxstein.__version__)
     commands = parser.add_subparsers(required=True, metavar="command")
     summary = "shrink 18 batting averages, then simulate James-Stein a million times"
-    commands.add_parser("demo", help=summary, description=summary).set_defaults(run=demo)
-    parser.parse_args(arguments).run()
+    commands.add_parser("demo", help=summary, description=summary).set_defaults(
+        run=lambda _: demo()
+    )
+    summary = "shrink each unit's average in a table, with intervals"
+    command = commands.add_parser("shrink", help=summary, description=summary)
+    add_options(command)
+    command.set_defaults(run=shrink)
+    options = parser.parse_args(arguments)
+    options.run(options)

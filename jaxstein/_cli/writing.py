@@ -1,0 +1,106 @@
+"""Write results so that labels stay text, and a file is either whole or as it was."""
+
+import contextlib
+import os
+import re
+import shutil
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from jaxstein._tables.results import Shrunk
+
+_FORMULA = re.compile(r"[=@]|[+-](?!\d*\.?\d+$)")
+_NEEDS_QUOTES = re.compile(r'[",;\t\r\n]|^0\d')
+_CONTROLS = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f]")  # A workbook cannot hold these.
+
+
+def check_destinations(source: str, *paths: Path | None) -> None:
+    taken = [Path(source)]
+    for path in filter(None, paths):
+        for other in taken:
+            both = path.exists() and other.exists()
+            if path.resolve() == other.resolve() or (both and path.samefile(other)):
+                raise ValueError(f"Writing {path} would overwrite {other}. Choose another name.")
+        if path.is_dir() or not path.parent.is_dir():
+            raise ValueError(f"{path} must be a file in a folder that exists.")
+        taken.append(path)
+
+
+def write_table(frame: pd.DataFrame, path: Path | None) -> None:
+    keys = [f"{name}_label" if name in frame else name for name in frame.index.names]
+    frame = frame.reset_index(names=keys)
+    suffix = path.suffix.lower() if path else ""
+    if path and suffix == ".xlsx":
+        with _replacing(path) as draft:
+            _write_workbook(frame, draft)
+        return
+    text = _delimited(frame, "\t" if suffix == ".tsv" else ",")
+    if path is None:
+        if hasattr(sys.stdout, "reconfigure"):
+            sys.stdout.reconfigure(encoding="utf-8")
+        sys.stdout.write(text)
+        sys.stdout.flush()
+        return
+    with _replacing(path) as draft:  # Excel reads UTF-8 only after a byte-order mark.
+        draft.write_text(text, "ascii" if text.isascii() else "utf-8-sig")
+
+
+def write_plot(result: Shrunk, path: Path) -> None:
+    figure = result.plot()[0].figure
+    with _replacing(path) as draft:
+        figure.savefig(draft, format=path.suffix[1:].lower() or "png", dpi=150)
+
+
+def _delimited(frame: pd.DataFrame, separator: str) -> str:
+    """Several times as fast as `to_csv`."""
+    forms, columns = [], []
+    for _, cells in frame.items():
+        whole = cells.dtype.kind in "fi" and not cells.hasnans
+        forms.append("%.12g" if whole else "%s")
+        if whole:
+            columns.append(cells.tolist())
+        else:
+            codes, found = pd.factorize(cells)
+            texts = map("{:.12g}".format if cells.dtype.kind == "f" else _field, found.tolist())
+            columns.append(np.array([*texts, ""], object)[codes].tolist())
+    form = separator.join(forms)
+    rows = (form % row for row in zip(*columns, strict=True))
+    return "\n".join([separator.join(map(_field, frame.columns)), *rows, ""])
+
+
+def _field(text: str) -> str:
+    """A spreadsheet would run a formula, unless it follows an apostrophe."""
+    if _FORMULA.match(text):
+        text = "'" + text
+    return '"' + text.replace('"', '""') + '"' if _NEEDS_QUOTES.search(text) else text
+
+
+def _write_workbook(frame: pd.DataFrame, path: Path) -> None:
+    with path.open("wb") as file, pd.ExcelWriter(file, engine="openpyxl") as writer:
+        frame.replace(_CONTROLS, "\ufffd", regex=True).to_excel(writer, index=False)
+        sheet: Any = writer.book.active
+        for cell in (cell for row in sheet.iter_rows() for cell in row):
+            if cell.value and isinstance(cell.value, str):
+                cell.data_type, cell.number_format = "s", "@"
+
+
+@contextlib.contextmanager
+def _replacing(path: Path) -> Iterator[Path]:
+    """A draft, which takes the place of `path` once it is complete."""
+    if path.exists() and not path.is_file():  # A pipe or a device.
+        yield path
+        return
+    path = path.resolve()
+    draft = path.with_name(f".{path.name}.{os.getpid()}.part")
+    try:
+        yield draft
+        if path.exists():
+            shutil.copymode(path, draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

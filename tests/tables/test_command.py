@@ -1,0 +1,207 @@
+"""`jaxstein shrink` on files as people save them."""
+
+import io
+import os
+import subprocess
+import sys
+
+import matplotlib
+import numpy as np
+import openpyxl
+import pandas as pd
+import pytest
+from helpers import public_data
+
+from jaxstein._cli import writing
+from jaxstein._cli.main import main
+
+CLEAN = """name,y,se
+Ann Lee,2000.5,2000
+O'Dea,4000.5,2000
+c,6000.5,2000
+d,8000.5,2000
+e,10000.5,2000
+"""
+ESTIMATES = [2800.5, 4400.5, 6000.5, 7600.5, 9200.5]
+OPTIONS = ("--group", "name", "--value", "y", "--stderr", "se")
+SEMICOLONS = CLEAN.replace(",", ";")
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+
+    def run(content, *options):
+        """The table and the summary, for a path or for the text of a file."""
+        if isinstance(content, str | bytes):
+            (tmp_path / "in.csv").write_bytes(
+                content if type(content) is bytes else content.encode()
+            )
+            content = "in.csv"
+        main(["shrink", str(content), *(options or OPTIONS)])
+        out, err = capsys.readouterr()
+        table = out and pd.read_csv(
+            io.StringIO(out), dtype={0: str}, keep_default_na=False, na_values=""
+        )
+        return table, " ".join(err.split())
+
+    return run
+
+
+def test_it_works_in_a_pipe_under_any_locale():
+    command = [sys.executable, "-m", "jaxstein", "shrink", "-", *OPTIONS]
+    env = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    done = subprocess.run(
+        command, input=CLEAN.replace("Ann", "Zoë").encode(), capture_output=True, env=env
+    )
+    table = pd.read_csv(io.BytesIO(done.stdout))
+    assert table.estimate.tolist() == ESTIMATES and table.name[0] == "Zoë Lee"
+    assert (table.lower < table.upper).all() and done.stderr.startswith(b"Shrunk 5 units")
+
+
+FORMS = {
+    "tabs": CLEAN.replace(",", "\t"),
+    "semicolons": SEMICOLONS,
+    "decimal comma": SEMICOLONS.replace(".", ","),
+    "thousands points": SEMICOLONS.replace("000.5", ".000,5").replace(";2000", ";2.000"),
+    "thousands spaces": SEMICOLONS.replace("000.5", "\u00a0000,5"),
+    "thousands commas": CLEAN.replace(",2000\n", ',"2,000"\n'),
+    "spaces": CLEAN.replace("Ann Lee", '"Ann Lee"').replace(",", "   ").replace("\nc", "\n  c"),
+    "padding": CLEAN.replace(",", " , ").replace("Ann Lee", "Ann\u00a0Lee"),
+    "letter case": CLEAN.replace("name,y,se", "Name,Y,SE"),
+    "byte-order mark": "\ufeff" + CLEAN.replace("\n", "\r\n"),
+    "title": "y and se by name,,\n\n# exported today\n" + CLEAN,
+    "empty rows": CLEAN.replace("\nc", "\n\n,,\n  \nc") + ",,\n\n",
+    "trailing separator": CLEAN.replace("2000\n", "2000,\n"),
+    "percent": CLEAN.replace(".5", ".5%"),
+    "total and source": CLEAN + "Total,30002.5,10000\nSource: a survey\n",
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_other_forms_give_the_same_table(run, form):
+    table, summary = run(FORMS[form])
+    assert table.estimate.tolist() == ESTIMATES
+    assert table.iloc[:, 0].tolist() == ["Ann Lee", "O'Dea", "c", "d", "e"]
+    assert ("Left out row 7" in summary and "in row 8" in summary) == (form == "total and source")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (CLEAN.replace("y,", "score,"), "no column 'y'. The columns are 'name', 'score', 'se'"),
+        (CLEAN.replace("se", "se,y"), "2 columns are called 'y'"),
+        ("Title\n\n" + CLEAN.replace("6000.5", "6ooo"), "row 6 of 'y', '6ooo' is not a number"),
+        (CLEAN.replace("6000.5", "6,000.5"), "Row 4 has more cells"),
+        (CLEAN + "f,1,1\n" * 300 + "g,1,000,1\n", "line 307"),
+        (CLEAN.replace("6000.5", "60%"), "row 2 .* lacks the %"),
+        (SEMICOLONS.replace("6000.5", "6000,5"), "row 4 .* decimal mark"),
+        (SEMICOLONS.replace("000.5", ".000"), "row 2 .*--decimal"),
+        (CLEAN.replace("\nc", '\n"c').replace("\nd", '\nd"'), "quotation mark in row 4"),
+        ("name y se\na 1 2\nb 2\nc 1 2\nd 1 2\n", "Row 3 has too few"),
+        (CLEAN + "Average,1,1\n", "Row 7 is called 'Average'"),
+        (CLEAN.replace("Ann", "Zoë").encode("cp1252"), "--encoding"),
+        ("name,y,se\n", "no rows"),
+        ("\n", "empty"),
+    ],
+    ids=lambda value: str(value)[-12:],
+)
+def test_what_cannot_be_read_is_named(run, text, message):
+    with pytest.raises(SystemExit, match=message):
+        run(text)
+
+
+def test_options_settle_what_is_ambiguous(run):
+    text = SEMICOLONS.replace("000.5", ".000").encode("utf-16")
+    table, _ = run(text, *OPTIONS, "--decimal", ",", "--encoding", "utf-16")
+    assert table.estimate.tolist() == [2800, 4400, 6000, 7600, 9200]
+
+
+def test_spellings_of_one_label_are_one_unit(run):
+    text = "g,y\nO'Dea,1\nO’Dea,2\nZoe\u0308,3\nZoë ,5\nab,1\nAB,2\nc,n/a\n,4\n"
+    table, summary = run(text, "--group=g", "--value=y")
+    assert table.rows.tolist() == [2, 2, 2, 0] and table.note[3] == "missing value"
+    assert "'AB' as 'ab'" in summary and "no label, in row 9" in summary
+    assert run(text, "--group=g", "--value=y", "--match-case")[0].g.tolist()[3:5] == ["ab", "AB"]
+
+
+def test_labels_that_differ_only_at_their_end_stay_apart_however_late_they_come(run):
+    for stem in ("abcdefg", "a" * 12, "é" * 40):
+        text = "g,y\n" + "a,1\nb,2\nc,4\nc,3\n" * 60 + f"{stem}x1,1\n{stem}x2,2\n"
+        for rows in (text, text.replace("c,", f"{stem}x3,")):
+            assert run(rows, "--group=g", "--value=y")[0].g.tolist()[3:] == [
+                f"{stem}x1",
+                f"{stem}x2",
+            ]
+
+
+def test_labels_stay_text(run):
+    labels = ["=1+1", "007", "NA", "7", "@a", "-1"]
+    text = "name,y,se\n" + "".join(f"{label},{y},1\n" for y, label in enumerate(labels))
+    assert run(text)[0].name.tolist() == ["'=1+1", "007", "NA", "7", "'@a", "-1"]
+    assert run("name,y,se\n007,1,1\n7,2,1\n1.50,3,1")[0].name.tolist() == ["007", "7", "1.50"]
+    run(text, *OPTIONS, "--output", "out.xlsx")
+    cells = openpyxl.load_workbook("out.xlsx").active["A"][1:]
+    assert [(cell.value, cell.data_type) for cell in cells] == [(label, "s") for label in labels]
+
+
+def test_a_wide_workbook(run, tmp_path):
+    games = pd.DataFrame(np.add.outer([2, 4, 6, 8, 10], 12**0.5 * np.array([-1, -1, 1, 1])))
+    games[4] = [None, "NA", None, None, None]
+    games.insert(0, "Player", ["=1+1", "007", "NA", 7, "e"])
+    with pd.ExcelWriter(path := tmp_path / "season.xlsx") as writer:
+        pd.DataFrame({"About": ["this file"]}).to_excel(writer, sheet_name="Notes")
+        games.to_excel(writer, sheet_name="Games", index=False, startrow=2, startcol=1)
+    table, _ = run(path, "--group", "player", "--wide")
+    assert table.Player.tolist() == ["'=1+1", "007", "NA", "7", "e"]
+    assert table.estimate.tolist() == pytest.approx([2.8, 4.4, 6, 7.6, 9.2])
+    with pytest.raises(SystemExit, match="'Total' seems to sum up"):
+        run("player,a,b,Total\nx,1,2,3\n", "--group", "player", "--wide")
+
+
+def test_columns_of_case_mix_are_numbers_unless_they_are_categories(run):
+    rows = "".join(f"{n % 5},{n * n % 7},{n % 3},{'xy'[n % 2]}\n" for n in range(30))
+    text, options = "g,y,stage,sex\n" + rows, ("--group=g", "--value=y", "--adjust=stage,sex")
+    assert "stage -" in run(text, *options)[1].replace("+", "-")
+    assert "stage=2" in run(text + "0,1,2b,x\n", *options, "--categorical=stage")[1]
+    with pytest.raises(SystemExit, match=r"row 32 of 'stage'.*--categorical"):
+        run(text + "0,1,2b,x\n", *options)
+    with pytest.raises(SystemExit, match="use --adjust"):
+        run(text, *options[:2], "--covariates", "sex")
+
+
+def test_output_never_costs_the_input_or_an_earlier_result(run, tmp_path, monkeypatch):
+    matplotlib.use("agg")
+    run(CLEAN, *OPTIONS, "--output", "out.csv", "--plot", "out.png")
+    matplotlib.pyplot.close()
+    assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
+    os.link("in.csv", "same.csv")
+    for name in ("./in.csv", "same.csv"):
+        with pytest.raises(SystemExit, match="would overwrite"):
+            run(CLEAN, *OPTIONS, "--output", name)
+
+    def fill_the_disk(path, text, *_):
+        path.write_bytes(text[:20].encode())
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(writing.Path, "write_text", fill_the_disk)
+    with pytest.raises(SystemExit, match="No space"):
+        run(CLEAN, *OPTIONS, "--output", "out.csv")
+    assert pd.read_csv("out.csv").estimate.tolist() == ESTIMATES
+    assert sorted(os.listdir()) == ["in.csv", "out.csv", "out.png", "same.csv"]
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "units", "first"),
+    [
+        ("schools.dat", "--group=school --value=estimate --stderr=sd", 8, 28),
+        ("surgical-mortality.csv", "--successes=y --trials=K", 12, 0),
+        ("mn_radon.csv", "--group=county --value=log_radon", 85, 0.660406),
+        ("efron-morris-75-data.tsv", "--group=LastName --successes=Hits --trials=45", 18, 0.4),
+        ("Brown_batting_data.txt", "--successes=H(6) --trials=AB(6)", 929, 5 / 18),
+    ],
+)
+def test_files_as_their_publishers_saved_them(run, name, options, units, first):
+    table, _ = run(public_data(f"raw/{name}"), *options.split())
+    assert len(table) == units and table.raw[0] == pytest.approx(first, abs=1e-6)
+    assert table.estimate.between(table.lower, table.upper).all()
