@@ -14,6 +14,7 @@ SUITES = (
     "probes",
     "tuning",
     "catalogue",
+    "tables",
     "gpu",
 )
 
