@@ -15,6 +15,7 @@ SUITES = (
     "tuning",
     "catalogue",
     "doors",
+    "tables",
     "gpu",
 )
 

@@ -21,6 +21,7 @@ _CPU_OPTIONS: dict[str, Any] = {
 # These compile two to eight times as fast, into code that is several times as slow.
 _HASTY_OPTIONS: dict[str, Any] = {
     "xla_backend_optimization_level": 0,
+    "xla_llvm_disable_expensive_passes": True,
     "xla_cpu_parallel_codegen_split_count": 1,
     "xla_cpu_use_fusion_emitters": False,
 }
