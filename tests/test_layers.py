@@ -26,8 +26,10 @@ FILES = {path.relative_to(ROOT).with_suffix("").parts: path for path in ROOT.rgl
 
 
 def imports(path):
-    """The modules of the package that a file imports, inside functions too."""
-    for node in ast.walk(ast.parse(path.read_bytes())):
+    """The modules of the package that a file imports, inside functions too, when it is run."""
+    tree = ast.parse(path.read_bytes())
+    tree.body = [node for node in tree.body if not ast.unparse(node).startswith("if TYPE_CHECKING")]
+    for node in ast.walk(tree):
         if isinstance(node, ast.Import | ast.ImportFrom):
             assert not getattr(node, "level", 0), f"{path} has a relative import."
             for alias in node.names:
