@@ -23,7 +23,7 @@ from jaxstein._tuning.searches import Descent, Grid, LinearSolve, Scan
 from jaxstein._tuning.train import train
 from jaxstein._tuning.tune import tune
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Comparison",

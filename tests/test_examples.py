@@ -8,6 +8,8 @@ import jax
 import matplotlib
 import pytest
 
+import jaxstein
+
 ROOT = Path(__file__).parents[1]
 SNIPPET = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -41,3 +43,17 @@ def test_a_page_runs_and_prints_what_it_says(page, capsys):
         printed = capsys.readouterr().out
         for claim in re.findall(r"# → (.*)", snippet):
             assert claim.removesuffix("…") in printed
+
+
+def test_the_api_page_names_everything_public():
+    page = (ROOT / "docs/api.md").read_text("utf-8")
+    assert [name for name in jaxstein.__all__ if not re.search(rf"`{name}\b", page)] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text("utf-8")):
+        assert (path := page.parent / target if target else page).exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text("utf-8").lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]

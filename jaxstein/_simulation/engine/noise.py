@@ -51,7 +51,8 @@ def _at_once(plan: Plan, key: Array, high: Array, counters: Callable[[], Words],
     A card makes both in one kernel and stores them apart. Whatever reads them interleaves them.
     """
     words = [random_words(key, purpose, high, counters()) for purpose in _purposes(plan)]
-    return _interleaved(*lax.optimization_barrier(_box_muller(words)), axis)
+    even, odd = (jnp.expand_dims(a, axis) for a in lax.optimization_barrier(_box_muller(words)))
+    return jnp.where(_is_even(even, axis), even, odd)
 
 
 def _in_passes(
@@ -93,11 +94,6 @@ def _box_muller(words: Sequence[Words]) -> tuple[Array, Array]:
     )
     length, (x, y) = radius(for_length), direction(for_angle)
     return length * x, length * y
-
-
-def _interleaved(even: Array, odd: Array, axis: int) -> Array:
-    even, odd = jnp.expand_dims(even, axis), jnp.expand_dims(odd, axis)
-    return jnp.where(_is_even(even, axis), even, odd)
 
 
 def _is_even(like: Array, axis: int) -> Array:
