@@ -31,7 +31,7 @@ def main(task="", *arguments):
     if not python.exists():
         venv.create(folder, with_pip=True)
     pins = os.environ.get("JAXSTEIN_PINS", "").split()
-    install = ["pip", "install", "--quiet", "--no-compile", "--editable", f".{extras}", *pins]
+    install = ["pip", "install", "--quiet", "--editable", f".{extras}", *pins]
     for command in [install, *([*command.split(), *arguments] for command in commands)]:
         if status := subprocess.run([python, "-m", *command], cwd=ROOT).returncode:
             sys.exit(status)
