@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 from functools import partial
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -40,6 +41,15 @@ def risk(f, x, t):
     return js.risk(f, x, t, sigma=1, replications=10_000 if x.size < 1000 else 4).value
 
 
+def compare(f, x, t):
+    rivals, count = {"f": f, "raw": lambda x: x}, 10_000 if x.size < 1000 else 4
+    return js.compare(rivals, x, grid={"t": [t, 2 * t]}, sigma=1, replications=count).device
+
+
+def lemma(f, x, t):
+    return js.stein_lemma(f, x, t, sigma=1, replications=10_000 if x.size < 1000 else 4).z
+
+
 # Each door is a function of (f, x, t), and has the shrinkers that it accepts.
 SMOOTH = [f for f in RULES if f is not keep_or_halve]
 DOORS = {
@@ -52,9 +62,11 @@ DOORS = {
     "tune": (lambda f, x, t: js.tune(f, x, t, sigma=1).params, SMOOTH),
     "train": (train, SMOOTH),
     "risk": (risk, RULES),
+    "compare": (compare, RULES),
+    "stein_lemma": (lemma, RULES),
     "exact_risk": (lambda f, x, t: js.exact_risk(f, x, t, sigma=1).value, COORDINATEWISE),
 }
-EAGER_ONLY = "explain", "train"
+EAGER_ONLY = "explain", "train", "compare", "stein_lemma"
 
 
 def unseen(rule):
@@ -72,12 +84,21 @@ def first_and_later(fn):
     return first, second if second > 0.05 else race({"": fn}, rounds=3)[0][""]
 
 
+def shown(first, later):
+    return f"{first:.2g} s, {later * 1e3:,.{2 * (later < 0.1)}f} ms"
+
+
+def python(folder, *arguments):
+    """What a new process prints. It keeps bytecode in `folder`, as an installed package has it."""
+    command = [sys.executable, "-X", f"pycache_prefix={folder}", *arguments]
+    env = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
+    return subprocess.run(command, env=env, capture_output=True, check=True).stdout
+
+
 def start():
     code = "import jax, timeit; print(timeit.timeit('import jaxstein', number=1))"
-    with tempfile.TemporaryDirectory() as folder:  # For bytecode, which an installed package has.
-        command = [sys.executable, "-X", f"pycache_prefix={folder}", "-c", code]
-        env = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
-        seconds = min(float(subprocess.check_output(command, env=env)) for _ in range(4))
+    with tempfile.TemporaryDirectory() as folder:
+        seconds = min(float(python(folder, "-c", code)) for _ in range(4))
     x = data(10)
 
     def with_new_lambda():
@@ -133,7 +154,7 @@ def doors(d, members, choose, eager_only=EAGER_ONLY):
             for transform, shape in ways:
                 call = transform(partial(DOORS[name][0], unseen(rule)))
                 first, later = first_and_later(partial(call, data(*shape), T))
-                cells.append(f"{first:.2g} s, {later * 1e3:,.{2 * (later < 0.1)}f} ms")
+                cells.append(shown(first, later))
         return name, 64 if x64 else 32, rule.__name__, *cells, *[""] * (3 - len(cells))
 
     header = ["call", "bits", "shrinker", "eager", "jit", f"vmap over {members}"]
@@ -156,13 +177,51 @@ def large():
 
     Under a trace, `exact_risk` integrates each coordinate apart, which here takes minutes.
     """
-    choose, many = in_turn(RULES[2:8]), ("grad of sure", "tune", "train", "risk", "exact_risk")
+    choose = in_turn(RULES[2:8])
+    many = "grad of sure", "tune", "train", "risk", "compare", "stein_lemma", "exact_risk"
     eager_only = *EAGER_ONLY, "exact_risk"
     doors(10**7, 2, lambda name: elastic_net if name in many else choose(name), eager_only)
 
 
+def others():
+    """The calls that take no shrinker."""
+
+    def grouped(x):
+        table = {"unit": np.arange(x.size) % max(5, x.size // 100), "score": np.asarray(x)}
+        return js.shrink_groups(table, group="unit", value="score").upper
+
+    calls = {
+        "estimate_sigma": js.estimate_sigma,
+        "shrink": lambda x: js.shrink(x, 1 + np.arange(x.size) % 7 / 7).upper,
+        "shrink_groups": grouped,
+    }
+    rows = (
+        (name, *(shown(*first_and_later(partial(call, data(d)))) for d in (10, 10**6, 10**7)))
+        for name, call in calls.items()
+    )
+    table("First and later calls", ["call", "10 values", "10⁶", "10⁷"], rows)
+
+
+def shell():
+    with tempfile.TemporaryDirectory() as folder:
+        scores = "".join(f"{n % 20},{float(score):.2f}\n" for n, score in enumerate(data(200)))
+        Path(folder, "games.csv").write_text("player,score\n" + scores)
+        shrink = f"shrink {folder}/games.csv --group player --value score"
+        commands = {"--help": "--help", "demo": "demo", "shrink, 200 rows": shrink}
+        rows = (
+            (
+                name,
+                min(
+                    once(partial(python, folder, "-m", "jaxstein", *line.split())) for _ in range(3)
+                ),
+            )
+            for name, line in commands.items()
+        )
+        table("From the shell", ["jaxstein", "s"], rows)
+
+
 def main(parts=()):
-    for part in (start, rules, memory, small, large):
+    for part in (start, rules, memory, small, large, others, shell):
         if not parts or part.__name__ in parts:
             part()
 
