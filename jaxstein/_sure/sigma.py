@@ -35,7 +35,10 @@ def estimate_sigma(x: Any, *, axis: int | tuple[int, ...] | None = None) -> Arra
     details = flatten([_details(leaf, axis) for leaf in Layout.of(x).split(x)])
     if details.size < 3:
         raise ValueError(f"Too little data to estimate sigma: {details.size} differences.")
-    sigma = jnp.median(jnp.abs(details - jnp.median(details))) / _QUARTILE
+    xp: Any = np if is_concrete(details) else jnp  # NumPy selects a median where XLA has to sort.
+    details = xp.asarray(details)
+    with np.errstate(all="ignore"):
+        sigma = jnp.asarray(xp.median(xp.abs(details - xp.median(details))) / _QUARTILE)
     if is_concrete(sigma):
         if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(x)):
             raise ValueError("The data must be finite. Fill in or leave out NaN and infinity.")
