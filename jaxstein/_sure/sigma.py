@@ -1,7 +1,8 @@
 """A robust estimate of the noise level."""
 
+import itertools
 import math
-from statistics import NormalDist
+from statistics import NormalDist, fmean
 from typing import Any
 
 import jax
@@ -10,20 +11,22 @@ import numpy as np
 from jax import Array
 
 from jaxstein._tracing.constants import is_concrete
-from jaxstein._tracing.layout import Layout, as_arrays, flatten
+from jaxstein._tracing.layout import Layout, as_arrays
 
-_QUARTILE = NormalDist().inv_cdf(0.75)
+_LEVELS = np.linspace(0.4, 0.6, 21)  # On whole numbers, the median alone moves in coarse steps.
+_NORMAL = fmean(NormalDist().inv_cdf((1 + level) / 2) for level in _LEVELS)
 _SHORTEST_AXIS = 8
 
 
 def estimate_sigma(x: Any, *, axis: int | tuple[int, ...] | None = None) -> Array:
     """Estimate the standard deviation of independent normal noise in `x`.
 
-    It is the median absolute second difference along each `axis`, scaled to be consistent. That
-    removes a smooth signal and ignores edges, spikes and outliers while they touch a minority of
-    the differences. By default the axes are those of 8 or more entries, which leaves out colour
-    channels. With `axis=()` it is the median absolute deviation of the values themselves, which
-    suits a sparse signal in no particular order.
+    It is the mean of the middle fifth of the absolute second differences along each `axis`, scaled
+    to be consistent. That removes a smooth signal and ignores edges, spikes and outliers while they
+    touch a minority of the differences. Constant patches, such as a mask or an alpha channel, are
+    left out. By default the axes are those of 8 or more entries, which leaves out colour channels.
+    With `axis=()` it reads the values' own distances from their median, which suits a sparse
+    signal in no particular order.
 
     A signal that is neither smooth nor sparse cannot be told from noise, and inflates the estimate.
 
@@ -32,13 +35,18 @@ def estimate_sigma(x: Any, *, axis: int | tuple[int, ...] | None = None) -> Arra
     2.0
     """
     x = as_arrays(x, "The data")
-    details = flatten([_details(leaf, axis) for leaf in Layout.of(x).split(x)])
-    if details.size < 3:
-        raise ValueError(f"Too little data to estimate sigma: {details.size} differences.")
-    xp: Any = np if is_concrete(details) else jnp  # NumPy selects a median where XLA has to sort.
-    details = xp.asarray(details)
+    leaves = Layout.of(x).split(x)
+    xp: Any = np if all(map(is_concrete, leaves)) else jnp  # NumPy selects where XLA has to sort.
     with np.errstate(all="ignore"):
-        sigma = jnp.asarray(xp.median(xp.abs(details - xp.median(details))) / _QUARTILE)
+        parts = [_details(xp.asarray(leaf), axis, xp) for leaf in leaves]
+        details, blank = (xp.concatenate(part) for part in zip(*parts, strict=True))
+        if details.size < 3:
+            raise ValueError(f"Too little data to estimate sigma: {details.size} differences.")
+        distances = xp.abs(details - xp.median(details))
+        # The blanks are the least of the distances, so the levels move up past them.
+        levels = 1 - (1 - xp.asarray(_LEVELS, details.dtype)) * (1 - blank.mean())
+        middle = xp.quantile(xp.sort(xp.where(blank, 0, distances)), levels).mean() / _NORMAL
+        sigma = jnp.asarray(xp.where((distances == 0).mean() > 0.5, 0, middle), details.dtype)
     if is_concrete(sigma):
         if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(x)):
             raise ValueError("The data must be finite. Fill in or leave out NaN and infinity.")
@@ -50,8 +58,14 @@ def estimate_sigma(x: Any, *, axis: int | tuple[int, ...] | None = None) -> Arra
     return sigma
 
 
-def _details(leaf: Array, axis: int | tuple[int, ...] | None) -> Array:
+def _details(leaf: Any, axis: int | tuple[int, ...] | None, xp: Any) -> tuple[Any, Any]:
+    """The second differences, and which lie in a patch that is masked, padded or saturated."""
     long = [index for index, length in enumerate(leaf.shape) if length >= _SHORTEST_AXIS]
-    for index in long if axis is None else np.atleast_1d(axis).tolist():
-        leaf = jnp.diff(leaf, 2, index) / math.sqrt(6)
-    return leaf
+    axes = long if axis is None else np.atleast_1d(axis).tolist()
+    for index in axes:
+        leaf = xp.diff(leaf, 2, index)
+    blank = (leaf == 0) & bool(axes)
+    for combine in (xp.logical_and, xp.logical_or):  # An opening, which keeps patches five wide.
+        for index, shift in itertools.product(axes, (1, -1, 1, -1)):
+            blank = combine(blank, xp.roll(blank, shift, index))
+    return leaf.ravel() / math.sqrt(6 ** len(axes)), blank.ravel()

@@ -131,3 +131,16 @@ def test_deblurring_is_exact_at_the_size_of_an_image():
 def test_estimate_sigma_ignores_trends_edges_and_spikes(signal, axis):
     estimates = [js.estimate_sigma(x, axis=axis) for x in draws(signal, 8, sigma=2.0)]
     assert_mean(estimates, 2.0, slack=0.02)  # Spikes in 0.5% of the values add 0.6%.
+
+
+@pytest.mark.parametrize("shape", [(90_000,), (300, 300)])
+def test_estimate_sigma_of_whole_numbers_does_not_move_in_steps(shape):
+    for sigma in np.r_[1.5:3:0.25]:
+        x = np.round(draws(np.full(shape, 100.0), 1, sigma=sigma)[0]).astype(np.uint8)
+        assert js.estimate_sigma(x) == pytest.approx(np.hypot(sigma, 12**-0.5), rel=0.025)
+
+
+def test_estimate_sigma_leaves_out_an_alpha_channel_and_a_mask():
+    image = np.array(draws(np.zeros((120, 120, 4)), 1, sigma=2.0)[0])
+    image[..., 3], image[:30] = 255, 0
+    assert js.estimate_sigma(image) == pytest.approx(2, rel=0.03)
