@@ -17,7 +17,7 @@ from jaxstein._tuning.line import minimise
 from jaxstein._tuning.objective import Objective, can_fit_noise, select
 from jaxstein._tuning.parameters import Box
 from jaxstein._tuning.searches import Descent, Found
-from jaxstein._tuning.splitting import split
+from jaxstein._tuning.splitting import is_steep, split
 from jaxstein._tuning.stepping import Pace, relative_adam, size_of, take_step
 
 _BLOCK = 20  # Steps between looks at the progress.
@@ -26,7 +26,11 @@ _MOST_SCANNED = 256
 _PROBES = 2
 
 
-def descend(search: Descent, objective: Objective, box: Box) -> Found:
+def descend(search: Descent, objective: Objective, box: Box, *, wary: bool) -> Found:
+    """If `wary`, it takes back any block of steps that makes the shrinker too steep for SURE.
+
+    SURE has no floor there: a ReLU at the values that were clipped can have any slope for free.
+    """
     count = box.start.size
     objective = dataclasses.replace(objective, formula=_for_steps(objective))
     flexible, judge = can_fit_noise(count, objective.size), None
@@ -39,14 +43,19 @@ def descend(search: Descent, objective: Objective, box: Box) -> Found:
         rate, units, lambda point: jnp.maximum(jnp.abs(point), units)
     )
     block = min(_BLOCK, search.steps)
-    blocks = search.steps // block
+    blocks, never = search.steps // block, jnp.array(jnp.inf, objective.dtype)
+
+    @jax.jit
+    def doubt(point: Array) -> Array:
+        """The blurred risk where SURE is not to be trusted, and −∞ elsewhere."""
+        return jnp.where(*is_steep(objective, point), -never) if wary and not judge else -never
 
     def value_at(point: Array, turn: Array) -> tuple[Array, Array]:
         value = objective.keyed(turn).sure(point).value
         return (value if search.optimizer else value / raw), value
 
     def advance(state: tuple[Any, ...]) -> tuple[Any, ...]:
-        turn, point, memory, pace, best, history = state
+        turn, (point, doubted), memory, pace, best, history = state
 
         def step(inner: tuple[Array, Any], index: Array) -> tuple[Any, Array]:
             slopes, value = jax.grad(value_at, has_aux=True)(inner[0], index)
@@ -55,17 +64,18 @@ def descend(search: Descent, objective: Objective, box: Box) -> Found:
 
         (moved, memory), values = lax.scan(step, (point, memory), turn * block + jnp.arange(block))
         score = judge(moved) if judge else values.mean()
-        finite = jnp.isfinite(values).all()
-        pace = pace.after(jnp.where(finite, score, jnp.inf), 0.01 * objective.spread(), patience)
-        best = select(finite & (score < best[1] if judge else True), (moved, score), best)
+        # A poor start can be steep too. From there, steps are kept while the blurred risk falls.
+        sound = jnp.isfinite(values).all() & ((now := doubt(moved)) <= doubted)
+        place = select(sound, (moved, now), (point, doubted))
+        pace = pace.after(jnp.where(sound, score, jnp.inf), 0.01 * objective.spread(), patience)
+        best = select(sound & (score < best[1] if judge else True), (moved, score), best)
         later = jnp.arange(blocks)[:, None] > turn
         history = jnp.where(later, values[-1], history.at[turn].set(values))
-        return turn + 1, jnp.where(finite, moved, point), memory, pace, best, history
+        return turn + 1, place, memory, pace, best, history
 
-    never = jnp.array(jnp.inf, objective.dtype)
     history = jnp.zeros((blocks, block), objective.dtype)
     best = start, judge(start) if judge else never
-    state = 0, start, optimizer.init(start), Pace(never), best, history
+    state = 0, (start, doubt(start)), optimizer.init(start), Pace(never), best, history
     *_, pace, best, history = lax.while_loop(
         lambda state: (state[0] < blocks) & ~state[3].settled, advance, state
     )

@@ -25,7 +25,7 @@ from jaxstein._tuning.objective import Objective, Slots, select
 from jaxstein._tuning.parameters import Box, real_leaves
 from jaxstein._tuning.scan import scan
 from jaxstein._tuning.searches import Descent, Found, LinearSolve, Scan
-from jaxstein._tuning.splitting import BLUR, Blurred
+from jaxstein._tuning.splitting import Blurred, is_steep
 from jaxstein._tuning.traits import Traits
 
 
@@ -142,6 +142,9 @@ class Procedure:
         free = not (formula.settings.method or isinstance(self.search, LinearSolve))
         return free and isinstance(formula, GaussianFormula)
 
+    def _may_steepen(self, formula: Formula) -> bool:
+        return self._may_blur(formula) and Traits(formula, self.slots).can_steepen
+
     def _guarded(self, objective: Objective, box: Box) -> tuple[Array, Remarks]:
         """A search exploits what SURE cannot see: a jump, or a steep stretch that holds no data.
 
@@ -151,12 +154,8 @@ class Procedure:
         jumps = self._blurs(formula)
         found = self._search(blurred if jumps else objective, box)
         steep, value = jnp.array(False), jnp.zeros((), objective.dtype)
-        if jumps or (self._may_blur(formula) and Traits(formula, self.slots).can_steepen):
-            value, plain = blurred(found.point), objective.sure(found.point)
-            # The added noise costs in proportion to the share of it that is let through.
-            cost = BLUR**2 * objective.raw() * jnp.clip(plain.divergence / objective.size, 0, 1)
-            margin = 1.5 * cost + 2 * objective.spread() + 3 * plain.probe_stderr
-            steep = ~(jnp.abs(value - plain.value) < margin) & jnp.isfinite(plain.value)
+        if jumps or self._may_steepen(formula):
+            steep, value = is_steep(objective, found.point)
             if isinstance(self.search, Descent):
                 found = found._replace(converged=found.converged & ~steep)
             elif not jumps:
@@ -173,7 +172,9 @@ class Procedure:
             case Scan():
                 return scan(self.search, objective, box)
             case Descent():
-                return descend(self.search, objective, box)
+                return descend(
+                    self.search, objective, box, wary=self._may_steepen(objective.formula)
+                )
             case LinearSolve():
                 return solve(objective, box)
         return best_of_grid(objective, box)

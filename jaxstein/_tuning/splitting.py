@@ -52,6 +52,15 @@ class Blurred(Objective):
         return jnp.where(jnp.isfinite(value), value, jnp.inf)
 
 
+def is_steep(objective: Objective, point: Array) -> tuple[Array, Array]:
+    """Whether SURE is too far from the blurred risk to be trusted here, and that risk."""
+    value, plain = Blurred(**vars(objective))(point), objective.sure(point)
+    # The added noise costs in proportion to the share of it that is let through.
+    cost = BLUR**2 * objective.raw() * jnp.clip(plain.divergence / objective.size, 0, 1)
+    margin = 1.5 * cost + 2 * objective.spread() + 3 * plain.probe_stderr
+    return ~(jnp.abs(value - plain.value) < margin) & jnp.isfinite(plain.value), value
+
+
 def split(objective: Objective) -> tuple[Objective, Callable[[Array], Array]]:
     """SURE on one view, and a judge that parameters fitted to that view's noise cannot fool."""
     formula, inputs, x = objective.formula, objective.inputs, objective.leaves
