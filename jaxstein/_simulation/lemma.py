@@ -13,12 +13,13 @@ from jax import Array
 from jaxstein._keys import key_words
 from jaxstein._simulation.engine.entries import simulate_entries
 from jaxstein._simulation.engine.stopping import checked_limit
+from jaxstein._simulation.problems import as_theta
 from jaxstein._simulation.results import Mean
 from jaxstein._sure.formula import Care, Formula
 from jaxstein._sure.noise import Gaussian
 from jaxstein._sure.request import prepare
 from jaxstein._tracing.constants import promoting
-from jaxstein._tracing.layout import Layout, as_arrays
+from jaxstein._tracing.layout import Layout
 from jaxstein._tracing.shrinker import parameters
 
 _FALSE_ALARMS = 1e-4
@@ -79,7 +80,7 @@ def stein_lemma(
     """
     if form not in ("scalar", "trace", "matrix"):
         raise ValueError(f'form must be "scalar", "trace" or "matrix", got {form!r}.')
-    theta, sigma = as_arrays(theta, "theta"), Gaussian(sigma).sigma
+    theta, sigma = as_theta(theta), Gaussian(sigma).sigma
     if not isinstance(theta, np.ndarray | Array) or jnp.iscomplexobj(theta):
         raise TypeError("theta must be a number or one real array.")
     theta, layout, count = jnp.asarray(theta), Layout.of(theta), checked_limit(replications, None)

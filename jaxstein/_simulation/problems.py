@@ -1,6 +1,7 @@
 """What a simulation is run on: a fixed θ, or a function that draws one for each replication."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
@@ -8,11 +9,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxstein._simulation.engine import memory
 from jaxstein._sure.formula import Formula, Inputs
 from jaxstein._tracing.constants import concretely, is_concrete
 from jaxstein._tracing.function import Function, as_function
 from jaxstein._tracing.layout import as_arrays
 from jaxstein._tracing.shrinker import parameters
+
+_COPIES = 3  # The least that any run holds: θ, the noise and the data.
 
 
 @jax.tree_util.register_dataclass
@@ -32,6 +36,14 @@ class Problem:
     args: tuple[Any, ...] = ()
 
 
+def as_theta(theta: Any) -> Any:
+    """θ as arrays. A view such as `np.broadcast_to` makes is measured before anything copies it."""
+    count = sum(math.prod(getattr(leaf, "shape", ())) for leaf in jax.tree.leaves(theta))
+    needed = _COPIES * count * jnp.result_type(float).itemsize
+    memory.require(needed, f"A theta of {count:,} coordinates, with its noise and data,")
+    return as_arrays(theta, "theta")
+
+
 def as_problem(theta: Any) -> Problem:
     """A `Problem` whose θ and σ are arrays."""
     problem = theta if isinstance(theta, Problem) else Problem(theta)
@@ -39,7 +51,7 @@ def as_problem(theta: Any) -> Problem:
         raise TypeError("A Problem's args must be a tuple, such as (covariates,).")
     sigma = problem.sigma
     sigma = sigma if sigma is None or isinstance(sigma, float) else as_arrays(sigma, "sigma")
-    return Problem(as_arrays(problem.theta, "theta"), sigma, tuple(problem.args))
+    return Problem(as_theta(problem.theta), sigma, tuple(problem.args))
 
 
 def is_random(theta: Any, filled: Collection[str] = ()) -> bool:

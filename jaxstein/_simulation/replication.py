@@ -148,16 +148,6 @@ class Scores:
         return [promoting(each.score)(index, draw) for index in range(len(each.formulas))]
 
 
-class Lapses(Scores):
-    """For each shrinker, whether its loss is finite and its SURE is not."""
-
-    def __call__(self, scene: Scene, z: Array, key: Array) -> Array:
-        scored = self._scored(scene, z, key)
-        return jnp.stack(
-            [jnp.isfinite(a) & ~jnp.isfinite(a if b is None else b) for a, b in scored]
-        )
-
-
 @dataclasses.dataclass(frozen=True)
 class Errors:
     """One shrinker's errors for one data set, as a vector whose squares add up to the loss."""

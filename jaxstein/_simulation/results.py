@@ -9,6 +9,8 @@ import numpy as np
 from jaxstein._sure.results import Scalar, show
 from jaxstein._tracing.constants import is_concrete
 
+HEAVY_TAILED = "HEAVY-TAILED: the error is understated"
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -75,6 +77,7 @@ class Risk(Scalar):
     coordinates: Coordinates | None
     method: str | None = dataclasses.field(metadata={"static": True})
     device: str = dataclasses.field(metadata={"static": True})
+    _missed: float | None = dataclasses.field(default=None, metadata={"static": True})
 
     def __repr__(self) -> str:
         notes = [_shown(self.value, self.stderr)]
@@ -82,8 +85,18 @@ class Risk(Scalar):
             failures, heavy_tailed = map(_largest, (self.failures, self.heavy_tailed))
             notes.append(f"{int(self.replications):,} replications")
             notes += [f"{failures:,} FAILED and left out"] * bool(failures)
-            notes += ["HEAVY-TAILED: the error is understated"] * heavy_tailed
+            notes += [HEAVY_TAILED] * heavy_tailed
+        notes += [short_of(self._missed)] if self._missed else []
         return f"Risk({', '.join(notes)})"
+
+
+def missed(tolerance: Any, stderr: Any) -> float | None:
+    """The tolerance, if a run ended with any standard error above it."""
+    return float(tolerance) if tolerance is not None and np.any(stderr > tolerance) else None
+
+
+def short_of(tolerance: float) -> str:
+    return f"STOPPED SHORT of the tolerance {tolerance:g}"
 
 
 def _shown(value: Any, stderr: Any) -> str:

@@ -1,31 +1,24 @@
 """The risk of a shrinker, by simulation."""
 
-import dataclasses
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
-from jax import Array
 
 from jaxstein._compile import is_traced
 from jaxstein._divergence.methods import Method
+from jaxstein._simulation import solo
 from jaxstein._simulation.engine.monitor import Monitor
-from jaxstein._simulation.engine.simulate import simulate
-from jaxstein._simulation.engine.spread import Loss
 from jaxstein._simulation.engine.stopping import checked_limit
-from jaxstein._simulation.engine.summary import Controls, Summary
 from jaxstein._simulation.experiment import Experiment, Options, as_truth, set_up
 from jaxstein._simulation.gradients import alarms
-from jaxstein._simulation.replication import Replication, Scene, is_unbiased, noise_controls
-from jaxstein._simulation.results import Mean, Risk
-from jaxstein._simulation.scale import may_jump, noise_scale
+from jaxstein._simulation.results import Mean, Risk, missed
 from jaxstein._simulation.statistic import shaped
-from jaxstein._simulation.values import each_coordinate, each_replication, lapses, require_room
+from jaxstein._simulation.values import each_coordinate, each_replication, require_room
 from jaxstein._sure.diagnosis import bad_shrinker
 from jaxstein._sure.noise import Gaussian, Noise, Poisson
-from jaxstein._tracing.constants import promoting
 
 
 def risk(
@@ -95,80 +88,41 @@ def risk(
     if per_replication:
         require_room(experiment, limit)
 
-    def run(replication: Replication) -> Summary:
-        columns = _Columns(replication, bool(controls) and experiment.normal)
-        return simulate(
-            *(columns, scene),
-            **experiment.draws,
+    with Monitor(checkpoint, progress) as monitor:
+        found, mean_sure = solo.run(
+            experiment,
+            controls=bool(controls),
             key=key,
-            replications=limit,
+            limit=limit,
             tolerance=tolerance,
-            controls=columns.controls() if controls else (),
-            loss=Loss(noise_scale(experiment), may_jump(experiment)[0], replication.sures[0]),
             monitor=monitor,
         )
-
-    with Monitor(checkpoint, progress) as monitor:
-        found = run(replication)
-        if not is_traced(found) and lapses(experiment, key, found.failures, found.replications):
-            found = run(replication := replication.without_sure(True))
     if not is_traced(found) and np.all(found.failures == found.replications):
         raise ValueError(f"No replication was finite. {_cause(experiment)}")
     count = limit if limit and tolerance is None else found.replications
     coordinates = each_coordinate(experiment, 0, key, count) if per_coordinate else None
     values = each_replication(experiment, key, count)[:, 0] if per_replication else None
-    value, means = found.value, found.means
+    value, loss = found.value, found.means[0]
     if replication.differentiable:
         alarm = alarms(experiment, found.failures)
-        value, means, values, coordinates = jax.tree.map(
-            lambda array: array + alarm, (value, means, values, coordinates)
+        value, loss, mean_sure, values, coordinates = jax.tree.map(
+            lambda array: array + alarm, (value, loss, mean_sure, values, coordinates)
         )
-    form, (sure,) = partial(shaped, replication.statistic), replication.sures
+    form = partial(shaped, replication.statistic)
     return Risk(
         value=form(value),
         stderr=form(found.stderr),
-        loss=Mean(form(means[0]), form(found.stderrs[0])),
-        sure=Mean(means[1], found.stderrs[1]) if sure else None,
+        loss=Mean(form(loss), form(found.stderrs[0])),
+        sure=mean_sure,
         replications=found.replications,
         failures=form(found.failures),
         heavy_tailed=form(found.heavy_tailed),
         values=None if values is None else form(values),
         coordinates=coordinates,
-        method=replication.formulas[0].method(scene.inputs[0]) if sure else None,
+        method=replication.formulas[0].method(scene.inputs[0]) if mean_sure else None,
         device=found.device,
+        _missed=missed(tolerance, found.stderr),
     )
-
-
-@dataclasses.dataclass(frozen=True)
-class _Columns:
-    """One data set's loss, then any SURE, then any controls made of the noise alone."""
-
-    replication: Replication
-    noise_controls: bool
-
-    def controls(self) -> Controls:
-        (sure,), (formula,) = self.replication.sures, self.replication.formulas
-        unit = np.eye(1 + sure + 2 * self.noise_controls)
-        rows = [unit[0] - unit[1]] if sure and is_unbiased(formula) else []
-        return tuple(tuple(row.tolist()) for row in [*rows, *unit[1 + sure :]])
-
-    def __call__(self, scene: Scene, z: Array, key: Array) -> tuple[Array, ...]:
-        return promoting(self._columns)(scene, z, key)
-
-    def _columns(self, scene: Scene, z: Array, key: Array) -> tuple[Array, ...]:
-        draw = self.replication.draw(scene, z, key)
-        loss, sure = self.replication.score(0, draw)
-        columns = [loss] if sure is None else _reported(loss, sure)
-        return *columns, *(noise_controls(draw, z) if self.noise_controls else ())
-
-
-@jax.custom_jvp
-def _reported(loss: Array, sure: Array) -> tuple[Array, Array]:
-    """SURE has steps, so it takes the derivative of the loss, which has the same mean."""
-    return loss, sure
-
-
-_reported.defjvp(lambda primals, tangents: (primals, (tangents[0], tangents[0])))
 
 
 def _cause(experiment: Experiment) -> str:

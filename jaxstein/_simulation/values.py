@@ -3,13 +3,11 @@
 import math
 from typing import Any
 
-import numpy as np
-
 from jaxstein._simulation.coordinates import decomposed
 from jaxstein._simulation.engine import memory
 from jaxstein._simulation.engine.entries import simulate_entries, simulate_values
 from jaxstein._simulation.experiment import Experiment
-from jaxstein._simulation.replication import Errors, Lapses, Scores
+from jaxstein._simulation.replication import Errors, Scores
 from jaxstein._simulation.results import Coordinates
 
 
@@ -27,21 +25,6 @@ def each_replication(experiment: Experiment, key: Any, count: int) -> Any:
     replication, scene = experiment
     plain = replication.without_sure(True)
     return simulate_values(Scores(plain), scene, **experiment.draws, key=key, replications=count)
-
-
-def lapses(experiment: Experiment, key: Any, failures: Any, count: int) -> np.ndarray:
-    """For each shrinker, whether some of `failures` in `count` replications were SURE's alone.
-
-    A finite rule can have a derivative of NaN, as sqrt(maximum(u, 0)) has. Its losses must count.
-    """
-    (replication, scene), most = experiment, np.max(failures * np.array(experiment[0].sures))
-    if most <= math.sqrt(count) / 10:  # Too few to move the mean by much of its standard error.
-        return np.zeros(len(replication.sures), bool)
-    count = min(count, math.ceil(32 * count / most))
-    found = simulate_values(
-        Lapses(replication), scene, **experiment.draws, key=key, replications=count
-    )
-    return found.any(0)
 
 
 def each_coordinate(experiment: Experiment, index: int, key: Any, count: int) -> Coordinates:

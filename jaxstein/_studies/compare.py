@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from jaxstein._compile import is_staging, is_traced
+from jaxstein._compile import under_trace
 from jaxstein._divergence.methods import Method
 from jaxstein._simulation.engine.monitor import Monitor
 from jaxstein._simulation.engine.stopping import checked_limit
@@ -88,7 +88,7 @@ def compare(
         has_aux=has_aux,
     )
     settings.require_used(shrinkers.values(), options)
-    if is_staging() or is_traced(key):
+    if under_trace(key):
         raise TypeError(_NOT_TRACEABLE)
 
     def experiments() -> Iterator[tuple[int, Experiment]]:
@@ -142,4 +142,5 @@ def compare(
         _outcomes=outcomes,
         _entries=entries,
         _measure="risk" if statistic is None else "mean",
+        _tolerance=tolerance,
     )

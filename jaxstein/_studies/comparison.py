@@ -2,13 +2,13 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from jaxstein._plots.risk_curves import as_text, draw_risks
-from jaxstein._simulation.results import Coordinates
+from jaxstein._simulation.results import HEAVY_TAILED, Coordinates, missed, short_of
 from jaxstein._studies.contest import Outcome, pairs
 from jaxstein._sure.results import show
 
@@ -39,6 +39,7 @@ class Comparison:
     _outcomes: Sequence[Outcome]
     _entries: Sequence[Sequence[str]]  # For each setting, the names of the statistic's entries.
     _measure: str
+    _tolerance: Any
 
     def to_frame(self) -> "pandas.DataFrame":
         """A row for each shrinker and setting, and for each entry of a statistic that has several.
@@ -89,6 +90,12 @@ class Comparison:
         return draw_risks(self.to_frame(), list(self._labels()), x, self._measure, ax)
 
     def __repr__(self) -> str:
+        counts = sorted({int(outcome.replications.max()) for outcome in self._outcomes})
+        run = " to ".join(f"{count:,}" for count in dict.fromkeys([counts[0], counts[-1]]))
+        title = f"Comparison({self._measure} ± standard error, {run} replications)"
+        return "\n".join([title, *self._lines(), *self._notes()])
+
+    def _lines(self) -> list[str]:
         columns = [
             [name, *(" ".join(as_text(v).split())[:30] for v in values)]
             for name, values in self._labels().items()
@@ -105,20 +112,16 @@ class Comparison:
             lines[_MOST_LINES - 5 :] = [
                 f"… and {len(lines) - _MOST_LINES + 5} more: see .to_frame()"
             ]
-        counts = sorted({int(outcome.replications.max()) for outcome in self._outcomes})
-        run = " to ".join(f"{count:,}" for count in dict.fromkeys([counts[0], counts[-1]]))
-        notes = {
-            "failures": "† Some replications FAILED and were left out: see .to_frame().",
-            "heavy_tailed": "* HEAVY-TAILED: the error is understated.",
-        }
-        return "\n".join(
-            [f"Comparison({self._measure} ± standard error, {run} replications)", *lines]
-            + [
-                note
-                for field, note in notes.items()
-                if self._column(field, *range(len(self.shrinkers))).any()
-            ]
-        )
+        return lines
+
+    def _notes(self) -> Iterator[str]:
+        cases = range(len(self.shrinkers))
+        if self._column("failures", *cases).any():
+            yield "† Some replications FAILED and were left out: see .to_frame()."
+        if self._column("heavy_tailed", *cases).any():
+            yield f"* {HEAVY_TAILED}."
+        if tolerance := missed(self._tolerance, self._column("stderr", *cases)):
+            yield f"{short_of(tolerance)}."
 
     def _column(self, field: str, *cases: int) -> np.ndarray:
         return np.concatenate([getattr(o, field)[case] for case in cases for o in self._outcomes])

@@ -14,9 +14,9 @@ from jaxstein._simulation.engine.simulate import simulate
 from jaxstein._simulation.engine.spread import Loss
 from jaxstein._simulation.engine.summary import Summary
 from jaxstein._simulation.experiment import Experiment
+from jaxstein._simulation.lapses import lapses
 from jaxstein._simulation.replication import Replication, noise_controls
 from jaxstein._simulation.scale import may_jump, noise_scale
-from jaxstein._simulation.values import lapses
 from jaxstein._studies.stacks import Packing, Stack
 from jaxstein._tracing.constants import promoting
 
@@ -61,8 +61,8 @@ def run(
             key=key,
             replications=limit,
             tolerance=tolerance,
-            controls=tuple(map(tuple, np.eye(views.shape[1])[1:].tolist())),
-            loss=_known(stack),
+            controls=tuple(map(tuple, np.eye(views.shape[1])[2:].tolist())),
+            loss=_known(stack, sure=any(replication.sures)),
             settings=stack.stacked,
             rivals=count,
             views=views,
@@ -98,14 +98,14 @@ def _contrasts(count: int) -> list[tuple[int, int]]:
     return [(index, index) for index in range(count)] + pairs(count)
 
 
-def _known(stack: Stack) -> Loss:
+def _known(stack: Stack, *, sure: bool) -> Loss:
     """For each setting, the padding included, and for each shrinker and pair."""
     experiments = list(stack.experiments.values())
     padding = len(stack.stacked[-1]) - len(experiments)
     scales = np.pad(np.array(list(map(noise_scale, experiments))), (0, padding), "edge")
     jumps = may_jump(experiments[0])
     jumps += [jumps[a] or jumps[b] for a, b in pairs(len(jumps))]
-    return Loss(scales[:, None, None], np.array(jumps))
+    return Loss(scales[:, None, None], np.array(jumps), sure)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -122,7 +122,7 @@ class _Columns:
     apart: bool
 
     def views(self) -> np.ndarray:
-        """For each shrinker and pair, the score or a − b, and then the controls of both sides."""
+        """For each shrinker and pair: the score or a − b, a's SURE, and both sides' controls."""
         sures = np.array(self.replication.sures)
         count, own = sures.size, min(sures.sum(), 2)
         unit = np.eye(count + sures.sum() + 2 * self.noise_controls)
@@ -131,7 +131,8 @@ class _Columns:
         def view(a: int, b: int) -> list[np.ndarray]:
             other = float(a != b)
             controls = [gaps[a] - other * gaps[b], other * gaps[b]][:own]
-            return [unit[a] - other * unit[b], *controls, *unit[count + sures.sum() :]]
+            controls += list(unit[count + sures.sum() :])
+            return [unit[a] - other * unit[b], sures[a] * unit[a] - gaps[a], *controls]
 
         return np.array([view(a, b) for a, b in _contrasts(count)])
 

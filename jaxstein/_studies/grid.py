@@ -15,6 +15,7 @@ from jaxstein._tracing.shrinker import parameters
 
 _RESERVED = """difference failures heavy_tailed key replications risk shrinker statistic stderr
     theta ties wins""".split()  # noqa: SIM905
+_HUGE = 2**30
 
 
 class Settings:
@@ -55,14 +56,12 @@ class Settings:
 
     def build(self, options: Options) -> Iterator[tuple[int, dict[str, Any], Truth]]:
         """Each setting's number, axes and θ. Axes that a builder does not take share one θ."""
+        self._try_huge(options)
         for place, theta in enumerate(self._thetas):
-            own = [name for name in self._grid if callable(theta) and name in parameters(theta, -1)]
+            own = self._taken_by(theta)
             others = [name for name in self._grid if name not in own]
             for outer in self._points(own):
-                with noting(f"In building theta{self._where(place, outer)}."):
-                    truth = _own_copy(as_truth(theta, options, self._values(outer)))
-                    if "sigma" in others and truth.problem.sigma is not None:
-                        raise TypeError("The Problem has its own sigma, so the grid cannot set it.")
+                truth = _own_copy(self._truth(place, outer, options))
                 for inner in self._points(others):
                     point = {name: (outer | inner)[name] for name in self._grid}
                     number = np.ravel_multi_index((place, *point.values()), self._shape)
@@ -72,6 +71,25 @@ class Settings:
         """A setting in words, for an error."""
         place, *indices = map(int, np.unravel_index(number, self._shape))
         return self._where(place, dict(zip(self._grid, indices, strict=True)))
+
+    def _taken_by(self, theta: Any) -> list[str]:
+        return [name for name in self._grid if callable(theta) and name in parameters(theta, -1)]
+
+    def _truth(self, place: int, point: Mapping[str, int], options: Options) -> Truth:
+        with noting(f"In building theta{self._where(place, point)}."):
+            truth = as_truth(self._thetas[place], options, self._values(point))
+            if "sigma" in self._grid.keys() - point and truth.problem.sigma is not None:
+                raise TypeError("The Problem has its own sigma, so the grid cannot set it.")
+        return truth
+
+    def _try_huge(self, options: Options) -> None:
+        """Build θ for any number that could be too large a dimension, before the others run."""
+        for place, theta in enumerate(self._thetas):
+            first = dict.fromkeys(self._taken_by(theta), 0)
+            for name in first:
+                sizes = [v if isinstance(v, int | float) else 0 for v in self._grid[name]]
+                if max(sizes) >= _HUGE:
+                    self._truth(place, first | {name: sizes.index(max(sizes))}, options)
 
     def _where(self, place: int, point: Mapping[str, int]) -> str:
         label = {"theta": self.axes["theta"][place]} if "theta" in self.axes else {}

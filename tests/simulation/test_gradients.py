@@ -70,3 +70,16 @@ def test_a_gradient_that_would_miss_a_jump_is_refused(options, culprit):
 
     with pytest.raises(ValueError, match=f"gradient would be wrong for this {culprit}"):
         jax.eval_shape(jax.grad(risk), 0.5)
+
+
+def test_a_gradient_is_nan_only_if_a_replication_failed():
+    def risk(shift):
+        f = lambda x, shift: x + 0 * jnp.log(x + shift) + shift
+        return js.risk(
+            f, [0.0], shift, sigma=1, replications=RUNS, sure=False, controls=False
+        ).value
+
+    both = jax.jit(jax.value_and_grad(risk))
+    value, slope = both(2.0)
+    assert np.isfinite(value) and np.isnan(slope)
+    assert both(9.0)[1] == pytest.approx(18, abs=4 * 2 / RUNS**0.5)

@@ -170,6 +170,42 @@ def test_a_nan_in_sure_alone_loses_no_replication():
     assert_near(table, "risk", stats.norm.pdf(0))
     assert table["failures"][0] == alone.failures == 0 and alone.sure is None
 
+    traced = jax.jit(lambda theta: js.risk(f, theta, sigma=1, replications=RUNS))(np.zeros(1))
+    assert traced.failures == 0 and np.isnan(traced.sure.value)
+    assert traced.value == pytest.approx(alone.loss.value, rel=1e-5)
+
+    rare = js.risk(f, [3.2], sigma=1, replications=RUNS, per_replication=True)
+    assert 0 < np.sum(rare.values == rare.values.max()) < RUNS**0.5 / 10  # Those with x < 0.
+    assert rare.failures == 0 and rare.loss.value == pytest.approx(rare.values.mean(), rel=1e-5)
+    assert abs(rare.sure.value - rare.value) < 4 * rare.sure.stderr
+
+
+def test_a_pole_is_flagged_through_sure_and_a_missed_tolerance_is_shown():
+    run = functools.partial(js.compare, {"pole": sh.james_stein}, sigma=1, replications=2000)
+    tables = [run([np.zeros(3), np.full(3, 9)], key=key).to_frame() for key in range(20)]
+    near, far = np.mean([table["heavy_tailed"] for table in tables], 0)
+    assert near > 0.8 and far == 0
+
+    thetas = [np.full(3, 9)] * 2
+    assert "STOPPED SHORT of the tolerance 1e-06" in repr(run(thetas, tolerance=1e-6))
+    assert "SHORT" not in repr(run(thetas, tolerance=0.5))
+
+
+def test_a_huge_theta_is_refused_before_it_is_copied_or_others_are_built():
+    built = []
+
+    def view(d):
+        built.append(d)
+        return np.broadcast_to(0, (d,))
+
+    refused = functools.partial(pytest.raises, MemoryError, match="1,200.0 GB")
+    with refused():
+        js.compare({"hard": zoo.hard}, view, grid={"d": [3, 10**11]}, sigma=1, replications=9)
+    assert built == [10**11]
+    for call in (functools.partial(js.risk, replications=9), js.exact_risk, js.stein_lemma):
+        with refused():
+            call(jnp.tanh, view(10**11), sigma=1)
+
 
 @pytest.mark.parametrize(
     ("changes", "error", "message"),

@@ -10,6 +10,7 @@ from jaxstein._simulation.engine.spread import widened
 Controls = tuple[tuple[float, ...], ...]
 
 _UNSEEN_KINK = 2.5  # The floor of a fitted standard error, in units of sd / n.
+_LEFT_OUT = 3  # How far from the mean a replication that failed may have been, in sds.
 _COLLINEAR = 100  # In units of rounding error.
 _IMPLAUSIBLE = 6  # In standard errors.
 _LEAST_FREEDOM = 0.05  # Of a lane that settles a slope almost alone.
@@ -58,7 +59,10 @@ def regress(
     # Past a kink that the sample missed, the controls may explain nothing. Such a kink has
     # probability O(1/n), and the slopes' own bias is of that order too.
     floor = (_UNSEEN_KINK / n) ** 2 * total / n + (eps * mean[0]) ** 2
-    return unit * correction, bare, xp.hypot(stderr, unit * xp.sqrt(floor))
+    # A control's mean is 0 over all replications, and not over those that did not fail.
+    bias = unit * _LEFT_OUT * moments.failures / n * xp.sqrt(total / n)
+    stderr = xp.hypot(stderr, unit * xp.sqrt(floor))
+    return unit * correction, xp.hypot(bare, bias), xp.hypot(stderr, bias)
 
 
 def _product(left: Any, right: Any, xp: Any) -> Any:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxstein._compile import is_staging, is_traced
+from jaxstein._compile import under_trace
 from jaxstein._keys import key_words
 from jaxstein._simulation.engine import memory
 from jaxstein._simulation.engine.loops import advance, evaluate_batch
@@ -56,13 +56,10 @@ def simulate_entries(
             jax.jit(functools.partial(_add, plan, vector), static_argnums=0),
         )
     start, add = plan.programs["entries"]
-    words, batches = key_words(key), -(-replications // plan.batch)
-    if plan.closes_over_tracers or is_traced((params, words)) or is_staging():
-        chunk = batches
-    else:
-        chunk = min(max(_CHUNK_WORK // (plan.work * plan.batch), 1), batches)
+    words = key_words(key)
+    chunk = _chunk(plan, replications, plan.closes_over_tracers or under_trace((params, words)))
     state, end = start(params, words), np.array(divmod(replications, 2**32), np.uint32)
-    for _ in range(-(-batches // chunk)):
+    for _ in range(0, replications, chunk * plan.batch):
         state = jax.block_until_ready(add(chunk, params, words, end, state))
     return _central(*state[1:])
 
@@ -76,9 +73,8 @@ def simulate_values(
         plan.programs["values"] = jax.jit(
             functools.partial(_values, plan, vector), static_argnums=0
         )
-    run, batches = plan.programs["values"], -(-replications // plan.batch)
-    traced = plan.closes_over_tracers or is_traced((params, words)) or is_staging()
-    chunk = batches if traced else min(max(_CHUNK_WORK // (plan.work * plan.batch), 1), batches)
+    traced = plan.closes_over_tracers or under_trace((params, words))
+    run, chunk = plan.programs["values"], _chunk(plan, replications, traced)
     rows = run.eval_shape(chunk, params, words, np.zeros(2, np.uint32))
     needed = replications * (rows.size // rows.shape[0]) * rows.dtype.itemsize
     memory.require(needed, f"The values of {replications:,} replications", on_host=not traced)
@@ -89,6 +85,12 @@ def simulate_values(
         part = run(chunk, params, words, np.array(divmod(first, 2**32), np.uint32))
         values[first : first + len(part)] = np.asarray(part)[: replications - first]
     return values
+
+
+def _chunk(plan: Plan, replications: int, traced: bool) -> int:
+    """How many batches one launch runs."""
+    batches = -(-replications // plan.batch)
+    return batches if traced else min(max(_CHUNK_WORK // (plan.work * plan.batch), 1), batches)
 
 
 def _values(plan: Plan, vector: Any, batches: int, params: Any, key: Array, first: Array) -> Array:

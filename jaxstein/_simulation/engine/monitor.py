@@ -43,12 +43,12 @@ class Monitor:
 
     def __exit__(self, *_: Any) -> None:
         self._save()
-        if self._bar is not None:
-            self._bar.close()
+        self._close_bar()
 
     def begin(self, job: Job, limit: int | None, tolerance: Any) -> State | None:
         """Start the next stage, and return its stored state if it has one."""
         self._index += 1
+        self._close_bar()
         if not self.checkpoint:
             return None
         self._marks: dict[str, Any] = {
@@ -87,16 +87,21 @@ class Monitor:
 
     def _show(self, state: State) -> None:
         if self._bar is None:
-            shown = self._progress if _leads() else False
             self._bar = progress_bar(
-                shown, unit=" replications", unit_scale=True, initial=state.done
+                self._progress if _leads() else False,
+                desc=f"Part {self._index + 1}" if self._index else None,
+                initial=state.done,
+                total=state.target,
+                unit=" replications",
+                unit_scale=True,
             )
-        if state.done < self._bar.n:
-            self._bar.reset()
-        if self._index:
-            self._bar.set_description_str(f"Part {self._index + 1}", refresh=False)
         self._bar.total = state.target
         self._bar.update(state.done - self._bar.n)
+
+    def _close_bar(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+        self._bar = None
 
     def _save(self) -> None:
         if self.checkpoint and self._unsaved and _leads():

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxstein._compile import is_staging, is_traced
+from jaxstein._compile import under_trace
 from jaxstein._keys import key_words
 from jaxstein._simulation.engine import hosts
 from jaxstein._simulation.engine.checkpoint import State
@@ -74,7 +74,7 @@ def simulate(
     params, monitor = (params, settings), monitor or Monitor(progress=False)
     loss = loss or Loss()
 
-    if plan.closes_over_tracers or is_traced((params, words, loss)) or is_staging():
+    if plan.closes_over_tracers or under_trace((params, words, loss)):
         if limit is None or tolerance is not None or monitor.checkpoint:
             raise ValueError(
                 f"{'checkpoint' if monitor.checkpoint else 'tolerance'} cannot be used under jit, "

@@ -36,8 +36,11 @@ def is_heavy_tailed(moments: Moments, replications: int, loss: Loss, xp: Any) ->
     heavy = _is_power(far, round(replications**0.4), replications, xp)
     if not loss.sure:
         return heavy
-    high, low = highs[1].max(), lows[1].max()
-    from_other_end = xp.where(high > low, highs[1] + low, lows[1] + high)
+    # Where its extremes were not kept, each lane's sum stands in: a pole's value dominates it.
+    sums = moments.unit[1] * moments.lanes[1, :used]
+    above, below = (highs[1], lows[1]) if len(highs) > 1 else (sums, -sums)
+    high, low = above.max(), below.max()
+    from_other_end = xp.where(high > low, above + low, below + high)
     shared = xp.maximum(
         xp.minimum(from_other_end, far + _ORDINARY * scale), xp.maximum(scale, spread)
     )

@@ -8,14 +8,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxstein._compile import is_staging, is_traced
+from jaxstein._compile import is_traced, under_trace
+from jaxstein._simulation.problems import as_theta
 from jaxstein._simulation.quadrature.coordinatewise import Coordinatewise
 from jaxstein._simulation.quadrature.flat import NotOfTheForm, cast, flattened, widest
 from jaxstein._simulation.quadrature.radial import Radial
 from jaxstein._sure.noise import Gaussian
 from jaxstein._sure.results import Scalar, show
 from jaxstein._tracing.constants import concretely, promoting
-from jaxstein._tracing.layout import Layout, as_arrays
+from jaxstein._tracing.layout import Layout
 from jaxstein._tracing.program import Program
 from jaxstein._tracing.shrinker import Shrinker, bind
 
@@ -61,9 +62,9 @@ def exact_risk(f: Callable[..., Any], theta: Any, *args: Any, sigma: Any) -> Exa
     """
     if callable(theta):
         raise TypeError("exact_risk needs a fixed theta. For a random one, use js.risk.")
-    theta, sigma = as_arrays(theta, "theta"), Gaussian(sigma).sigma
+    theta, sigma = as_theta(theta), Gaussian(sigma).sigma
     bound = bind(f, Layout.of(theta), args, {"theta": theta, "sigma": sigma})
-    if is_staging() or is_traced(bound.params):
+    if under_trace(bound.params):
         return promoting(_integrated)(bound.shrinker, theta, sigma, bound.params)
     if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(theta)):
         raise ValueError("theta must be finite.")
