@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxstein._divergence.hashing import random_words
+from jaxstein._sure.results import Sure
 from jaxstein._tracing.layout import total
 from jaxstein._tuning.objective import Objective
 
@@ -52,12 +53,18 @@ class Blurred(Objective):
         return jnp.where(jnp.isfinite(value), value, jnp.inf)
 
 
+def against_blurred(objective: Objective, point: Array) -> tuple[Array, Sure, Array]:
+    """The blurred risk, SURE, and how much of a gap between them the added noise can explain."""
+    value, plain = Blurred(**vars(objective))(point), objective.sure(point)
+    # It costs in proportion to the share of it that is let through.
+    cost = BLUR**2 * objective.raw() * jnp.clip(plain.divergence / objective.size, 0, 1)
+    return value, plain, 1.5 * cost
+
+
 def is_steep(objective: Objective, point: Array) -> tuple[Array, Array]:
     """Whether SURE is too far from the blurred risk to be trusted here, and that risk."""
-    value, plain = Blurred(**vars(objective))(point), objective.sure(point)
-    # The added noise costs in proportion to the share of it that is let through.
-    cost = BLUR**2 * objective.raw() * jnp.clip(plain.divergence / objective.size, 0, 1)
-    margin = 1.5 * cost + 2 * objective.spread() + 3 * plain.probe_stderr
+    value, plain, explained = against_blurred(objective, point)
+    margin = explained + 2 * objective.spread() + 3 * plain.probe_stderr
     return ~(jnp.abs(value - plain.value) < margin) & jnp.isfinite(plain.value), value
 
 

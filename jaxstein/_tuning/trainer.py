@@ -1,6 +1,7 @@
 """The compiled parts of `train`: its start, one step, and the held-out score."""
 
 import dataclasses
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,9 +11,11 @@ from jax import Array, lax
 
 from jaxstein._sure.formula import Formula, Inputs
 from jaxstein._tuning.objective import Objective, Slots
+from jaxstein._tuning.splitting import against_blurred
 from jaxstein._tuning.stepping import relative_adam, size_of, take_step
 
 _RATE = 0.03  # Of a step, relative to the size of the leaf.
+_SLACK = 0.05  # Of the raw risk, between SURE and the blurred risk.
 _ZERO_UNIT = 0.1  # Stands for the size of a leaf that starts at 0.
 
 
@@ -56,6 +59,11 @@ class Trainer:
         objective = Objective(formula, self.slots, x, inputs).keyed(turn)
         return objective.sure_of(values).value, objective.raw()
 
+    def each(self, fn: Callable[[Any, Array], Any], held: Any) -> Any:
+        """`fn(example, turn)` for each held-out example, with turns that no step uses."""
+        rows = held, -1 - jnp.arange(len(jax.tree.leaves(held)[0]))
+        return lax.map(lambda row: fn(*row), rows, batch_size=self.batch_size)
+
     def optimizer_for(self, units: list[Array]) -> Any:
         def sizes(values: list[Array]) -> list[Array]:
             return [jnp.maximum(size_of(a), b / 10) for a, b in zip(values, units, strict=True)]
@@ -81,10 +89,24 @@ class Judge:
     trainer: Trainer
 
     def __call__(self, formula: Formula, held: Any, inputs: Inputs, values: list[Array]) -> Any:
-        rows = held, -1 - jnp.arange(len(jax.tree.leaves(held)[0]))
-        each = lax.map(
-            lambda row: self.trainer.sure(formula, inputs, values, *row),
-            rows,
-            batch_size=self.trainer.batch_size,
-        )
-        return jax.tree.map(jnp.mean, each)
+        sure = partial(self.trainer.sure, formula, inputs, values)
+        return jax.tree.map(jnp.mean, self.trainer.each(sure, held))
+
+
+@dataclasses.dataclass(frozen=True)
+class Doubt:
+    """The held-out examples' blurred risk if their SURE is too far below it, and otherwise −∞."""
+
+    trainer: Trainer
+
+    def __call__(self, formula: Formula, held: Any, inputs: Inputs, values: list[Array]) -> Array:
+        slots = self.trainer.slots
+
+        def compare(x: Any, turn: Array) -> tuple[Array, Array]:
+            objective = Objective(formula, slots, x, inputs).keyed(turn)
+            value, plain, explained = against_blurred(objective, slots.vector(values))
+            return value, value - plain.value - explained - _SLACK * objective.raw()
+
+        blurred, excess = self.trainer.each(compare, held)
+        trusted = excess.mean() < 3 * excess.std() / excess.size**0.5
+        return jnp.where(trusted, -jnp.inf, blurred.mean())

@@ -139,8 +139,8 @@ def test_a_tolerance_does_not_chase_an_infinite_risk():
 def test_controls_allow_for_the_replications_that_failed():
     """The controls have mean 0 over all draws, but the risk is over those with ‖x‖² < 25."""
     f = lambda x: 10 * x + 0 * jnp.sqrt(25 - x @ x)
-    found = many((f, np.zeros(10)), 20, replications=20_000)
+    found = many((f, np.zeros(10)), 20, replications=20_000, sure=False)
     assert coverage(found, 1000 * stats.chi2.cdf(25, 12) / stats.chi2.cdf(25, 10)) > 0.8
 
-    capped = js.risk(f, np.zeros(10), sigma=1.0, replications=1000, tolerance=0.01)
+    capped = js.risk(f, np.zeros(10), sigma=1.0, replications=1000, tolerance=0.01, sure=False)
     assert "STOPPED SHORT of the tolerance 0.01" in repr(capped)

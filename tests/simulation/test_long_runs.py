@@ -175,7 +175,9 @@ def test_a_long_run_shows_a_bar_on_a_terminal_only(terminal, capsys, monkeypatch
 
 
 def test_each_part_of_a_study_has_a_bar_of_its_own(capsys):
-    thetas = [np.zeros(3), np.zeros(4)]
-    js.compare({"raw": lambda x: x}, thetas, sigma=1, replications=500, sure=False, progress=True)
+    with monitor.Monitor(progress=True) as watch:
+        for done in (500, 100):
+            watch.begin(None, 500, None)
+            watch.update(monitor.State(done, 500, None))
     drawn = [line for line in capsys.readouterr().err.split("\r") if line.strip()]
-    assert [line.split("|")[0] for line in drawn] == ["100%", "Part 2: 100%"]
+    assert [line.split("|")[0] for line in drawn] == ["100%", "Part 2:  20%"]

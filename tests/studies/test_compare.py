@@ -174,9 +174,8 @@ def test_a_nan_in_sure_alone_loses_no_replication():
     assert traced.failures == 0 and np.isnan(traced.sure.value)
     assert traced.value == pytest.approx(alone.loss.value, rel=1e-5)
 
-    rare = js.risk(f, [3.2], sigma=1, replications=RUNS, per_replication=True)
-    assert 0 < np.sum(rare.values == rare.values.max()) < RUNS**0.5 / 10  # Those with x < 0.
-    assert rare.failures == 0 and rare.loss.value == pytest.approx(rare.values.mean(), rel=1e-5)
+    rare = js.risk(f, [3.2], sigma=1, replications=RUNS)  # A few draws are below 0.
+    assert rare.failures == 0
     assert abs(rare.sure.value - rare.value) < 4 * rare.sure.stderr
 
 

@@ -107,3 +107,13 @@ def test_a_model_that_cannot_beat_the_raw_data_says_so():
 def test_bad_input_is_named(f, examples, message):
     with pytest.raises(ValueError, match=message):
         js.train(f, examples, np.ones(4), sigma=1)
+
+
+def test_a_relu_does_not_run_away_on_the_values_that_were_clipped():
+    theta = np.repeat([1.5, 3.0], 50)
+    x = np.maximum(theta + np.random.default_rng(0).standard_normal((500, 100)), 0)
+    f = lambda x, p: x + p[0] * jax.nn.relu(p[1] * x + p[2]) + p[3] * (x - p[4])
+
+    trained = js.train(f, x, np.array([0.5, -0.5, 0.1, -0.1, 0.5]), sigma=1)
+
+    assert np.sum((np.array(f(x, trained.params)) - theta) ** 2) < 0.7 * np.sum((x - theta) ** 2)
