@@ -64,8 +64,8 @@ class _Estimates:
         self.moved = moved = (used | self.blank) & placed
         centre, unit = np.median(x[used]), np.median(self.sigma[used])
         z, noise = np.where(used, (x - centre) / unit, 0), self.sigma / unit
-        data = z[used], noise[used], basis[used]
-        fit = rules.fit(method, *data)
+        data = rules.Data(z[used], noise[used], basis[used])
+        fit = rules.fit(method, data)
         line = basis @ fit.coefficients + fit.offset
         shrunk, kept = line.copy(), np.zeros(x.size)
         shrunk[used], kept[used] = fit.estimate, fit.slope.clip(0, 1)
@@ -74,10 +74,11 @@ class _Estimates:
         self.coefficients = unit * to_coefficients @ fit.coefficients
         self.coefficients[0] += centre + unit * fit.offset
         self.prior_variance = float(unit**2 * fit.prior_variance)
-        self.risk = functools.partial(_scaled_risk, unit, method, data)
+        self.risk = functools.partial(_scaled_risk, unit, method, data, fit)
 
+        moments: Any = data.model().by_moments().prior_variance
         found = robust_intervals(
-            *(z[moved], noise[moved] ** 2, basis[moved], float(fit.moment_variance)),
+            *(z[moved], noise[moved] ** 2, basis[moved], moments),
             *(shrunk[moved], kept[moved], self.level, self.stretch[moved]),
         )
         self.bounds[:, moved] = centre + unit * np.array([found.lower, found.upper])
@@ -146,8 +147,8 @@ def _check_range(x: np.ndarray, sigma: np.ndarray) -> None:
         raise ValueError("The values are over 10²⁰ standard errors apart. Check their units.")
 
 
-def _scaled_risk(unit: float, method: str, data: tuple[np.ndarray, ...]) -> float:
-    return unit**2 * rules.risk_estimate(method, *data)
+def _scaled_risk(unit: float, *fit: Any) -> float:
+    return unit**2 * rules.risk_estimate(*fit)
 
 
 def _reported_stderr(units: Units, estimate: np.ndarray) -> np.ndarray:

@@ -1,4 +1,7 @@
-"""The catalogue's rules behind each `method`, compiled in float64, and their SURE."""
+"""The catalogue's rules behind each `method`, in float64, and their SURE.
+
+A normal prior is fitted on NumPy arrays, so only a mixture and SURE wait for a compiler.
+"""
 
 import functools
 from collections.abc import Callable
@@ -14,16 +17,31 @@ from jaxstein import shrinkers
 from jaxstein._compile import hasty_jit
 from jaxstein._sure.api import sure
 from jaxstein._tracing.constants import promoting
+from jaxstein.shrinkers._normal import NormalModel
+from jaxstein.shrinkers._targets import Design
 
 DEFAULT = "james-stein"
-METHODS: dict[str, Callable[..., shrinkers.Fit]] = {
-    DEFAULT: shrinkers.unequal_moments.fit,
-    "sure": shrinkers.unequal_sure.fit,
-    "reml": functools.partial(shrinkers.unequal_likelihood.fit, restricted=True),
-    "ml": shrinkers.unequal_likelihood.fit,
-    "mixture": shrinkers.unequal_moments.fit,  # For the line. The mixture is fitted round it.
+METHODS: dict[str, Callable[[NormalModel], shrinkers.Fit]] = {
+    DEFAULT: NormalModel.by_moments,
+    "sure": NormalModel.by_sure,
+    "reml": functools.partial(NormalModel.by_likelihood, restricted=True),
+    "ml": NormalModel.by_likelihood,
+    "mixture": NormalModel.by_moments,  # For the line. The mixture is fitted round it.
 }
-_SMALL = 20_000  # Entries in the largest array, below which compiling is most of the time.
+_SMALL = 200_000  # Entries in the largest array, below which compiling is most of the time.
+
+
+class Data(NamedTuple):
+    """Values to shrink towards the span of `basis`: orthonormal columns, the first constant."""
+
+    x: Any
+    sigma: Any
+    basis: Any
+
+    def model(self, found: Any = None) -> NormalModel:
+        count = self.basis.shape[1]
+        design = Design(self.basis, np.ones(count, bool)) if count > 1 else None
+        return NormalModel(self.x, self.sigma, None, design, found)
 
 
 class Fitted(NamedTuple):
@@ -34,54 +52,55 @@ class Fitted(NamedTuple):
     coefficients: Any
     offset: Any
     prior_variance: Any
-    moment_variance: Any  # The default rule's prior variance, on which the intervals rest.
-    diagonal: Any  # Of the whole rule's Jacobian, if the fitting was counted.
+    normal_variance: Any  # The A of the normal prior that gave the line.
 
 
-def fit(method: str, x: np.ndarray, sigma: np.ndarray, basis: np.ndarray) -> Fitted:
-    """Shrink `x` towards the span of `basis`, whose orthonormal columns begin with a constant."""
-    return _run(method, x, sigma, basis, False)
+def fit(method: str, data: Data) -> Fitted:
+    line = METHODS[method](data.model())
+    a = line.prior_variance
+    if method == "mixture":
+        return _differentiated(method, data, a, counted=False)[0]
+    return Fitted(line.estimate, 1 - line.zeta, line.target @ data.basis, 0.0, a, a)
 
 
-def risk_estimate(method: str, x: np.ndarray, sigma: np.ndarray, basis: np.ndarray) -> float:
+def risk_estimate(method: str, data: Data, fitted: Fitted) -> float:
     """What `js.sure` gives for the rule, without its seconds of searching a solver for jumps.
 
     SURE reads only a rule's value and its Jacobian's diagonal, so it is given a line with both.
     """
-    found = _run(method, x, sigma, basis, True)
+    diagonal = _differentiated(method, data, fitted.normal_variance, counted=True)[1]
     with jax.enable_x64(True):
-        origin = np.zeros(x.size)  # Moved to the data, which changes nothing but rounding.
-        return float(sure(_tangent, origin, found.estimate - x, found.diagonal, sigma=sigma.copy()))
+        origin = np.zeros(data.x.size)  # Moved to the data, which changes nothing but rounding.
+        moves = fitted.estimate - data.x
+        return float(sure(_tangent, origin, moves, diagonal, sigma=data.sigma.copy()))
 
 
 def _tangent(x: Array, intercepts: Array, slopes: Array) -> Array:
     return intercepts + slopes * x
 
 
-def _run(method: str, x: np.ndarray, sigma: np.ndarray, basis: np.ndarray, counted: bool) -> Fitted:
-    size = basis.size + x.size * 60 * (method == "mixture")
+def _differentiated(method: str, data: Data, a: Any, counted: bool) -> tuple[Fitted, np.ndarray]:
+    """The fit, and the diagonal of its Jacobian, in which the fitting may be `counted`."""
+    size = data.basis.size + data.x.size * 60 * (method == "mixture")
     with jax.enable_x64(True):
-        return jax.device_get(_compiled(method, size < _SMALL)(x, sigma, basis, counted))
+        return jax.device_get(_compiled(method, size < _SMALL)(data, a, counted))
 
 
 @functools.cache
-def _compiled(method: str, small: bool) -> Callable[..., Fitted]:
+def _compiled(method: str, small: bool) -> Callable[..., Any]:
     return (hasty_jit if small else jax.jit)(promoting(functools.partial(_program, method)))
 
 
-def _program(method: str, x: Array, sigma: Array, basis: Array, counted: Array) -> Fitted:
+def _program(method: str, data: Data, a: Array, counted: Array) -> tuple[Fitted, Array]:
     """A rule fits a few numbers, then treats each value alone. Each adds a term to the diagonal."""
-
-    covariates = basis[:, 1:] if basis.shape[1] > 1 else None
+    x, sigma, basis = data
 
     def prior_of(x: Array) -> tuple[Any, Any]:
-        found = moments = METHODS[method](x, sigma, covariates=covariates)
-        if METHODS[method] is not METHODS[DEFAULT]:
-            moments = METHODS[DEFAULT](lax.stop_gradient(x), sigma, covariates=covariates)
+        found = METHODS[method](data._replace(x=x).model(a))
         prior: Any = found.prior_variance
         if method == "mixture":
             prior = shrinkers.mixture_prior(x - found.target, sigma)
-        return (found.target @ basis, prior), moments.prior_variance
+        return found.target @ basis, prior
 
     def shrink(x: Array, coefficients: Array, prior: Any) -> Array:
         line = basis @ coefficients
@@ -89,7 +108,7 @@ def _program(method: str, x: Array, sigma: Array, basis: Array, counted: Array) 
             return line + shrinkers.posterior_mean(x - line, sigma, *prior)
         return shrinkers.normal_bayes(x, sigma, prior, target=line)
 
-    fitted, pull, moment_variance = jax.vjp(prior_of, x, has_aux=True)
+    fitted, pull = jax.vjp(prior_of, x)
     coefficients, prior = fitted
     numbers, unravel = ravel_pytree(fitted)
     estimate, push = jax.linearize(lambda x, n: shrink(x, *unravel(n)), x, numbers)
@@ -104,4 +123,4 @@ def _program(method: str, x: Array, sigma: Array, basis: Array, counted: Array) 
     if method == "mixture":
         mean = prior.weights @ prior.atoms
         prior = prior.weights @ ((prior.atoms - mean) ** 2 + prior.widths**2)
-    return Fitted(estimate, slope, coefficients, mean, prior, moment_variance, diagonal)
+    return Fitted(estimate, slope, coefficients, mean, prior, a), diagonal

@@ -62,6 +62,15 @@ def noise_level(sigma: ArrayLike) -> Array:
     return jnp.asarray(sigma)
 
 
+def finite_noise_level(sigma: ArrayLike) -> Array:
+    if is_concrete(sigma) and not np.isfinite(sigma).all():
+        raise ValueError(
+            "sigma must be finite. Leave out the values that have no information, or use "
+            "js.shrink, which sets them to the target."
+        )
+    return noise_level(sigma)
+
+
 def squares(x: Array) -> Array:
     return x.real**2 + x.imag**2 if jnp.iscomplexobj(x) else x**2
 

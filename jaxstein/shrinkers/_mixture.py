@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxstein.shrinkers._common import as_reals, noise_level, not_negative, spread
+from jaxstein.shrinkers._common import as_reals, finite_noise_level, not_negative, spread
 from jaxstein.shrinkers._simplex import Table, log_weights
 
 _BINS_PER_ATOM = 8
@@ -149,7 +149,7 @@ def _posterior_mean(x: Array, sigma: Array, prior: Prior) -> Array:
 
 def _column(sigma: ArrayLike, x: Array) -> Array:
     """σ with a row for each entry of x, or one row for all."""
-    sigma = noise_level(sigma).astype(x.dtype)
+    sigma = finite_noise_level(sigma).astype(x.dtype)
     return (spread(sigma, x, "sigma") if sigma.ndim else sigma).reshape(-1, 1)
 
 

@@ -7,59 +7,64 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxstein.shrinkers._either import each, frozen, library, settled, with_slope
+
 _GRID = 48
 _HALVINGS = 12
 _CLIMBS = 20
 
 
-def least_variance(objective: Callable[[Array], Array], most: Array) -> Array:
-    """The A in [0, most] at which `objective` is least, for variances of 1 or more.
+def least_variance(objective: Callable[[Any], tuple[Any, Any]], most: Any, found: Any) -> Any:
+    """The A in [0, most] at which `objective`, a value and its slope, is least, for variances ≥ 1.
 
     A scan of log(1 + A) finds the lowest valley, and bisection its floor. Two Newton steps then
-    reach full precision, and give A its first two derivatives in whatever `objective` reads.
+    reach full precision, and give A its first two derivatives in whatever `objective` reads. If A
+    was `found` already, one step gives it the first.
     """
+    xp = library(most)
+    step = frozen(xp.log1p(most)) / (_GRID - 1)
 
-    def value(u: Array) -> Array:
-        return objective(jnp.expm1(u))
+    def slope(u: Any) -> Any:
+        return objective(xp.expm1(u))[1] * xp.exp(u)
 
-    def derivative(fn: Callable[[Array], Array], u: Array) -> tuple[Array, Array]:
-        return jax.jvp(fn, [u], [jnp.ones_like(u)])
-
-    def slope(u: Array) -> Array:
-        return derivative(value, u)[1]
-
-    def halve(_: Any, bracket: tuple[Array, Array]) -> tuple[Array, Array]:
+    def halve(bracket: Any) -> Any:
         middle, reach = bracket
-        return jnp.abs(middle - jnp.sign(slope(middle)) * reach), reach / 2
+        return xp.stack([abs(middle - xp.sign(slope(middle)) * reach), reach / 2])
 
-    step = lax.stop_gradient(jnp.log1p(most)) / (_GRID - 1)
-    grid = step * jnp.arange(_GRID, dtype=step.dtype)
-    u = grid[jnp.argmin(lax.map(value, grid))]
-    u = lax.stop_gradient(lax.fori_loop(0, _HALVINGS, halve, (u, step / 2))[0])
-    for _ in range(2):
-        rise, curvature = derivative(slope, u)
+    def descend(u: Any) -> Any:
+        rise, curvature = with_slope(slope, u)
         # The floor bounds the step where the objective is flat, or concave at A = 0.
-        floor = jnp.abs(rise) / step + jnp.finfo(u.dtype).eps ** 2
-        u = jnp.maximum(u - rise / jnp.maximum(curvature, floor), 0)
-    return jnp.expm1(u)
+        floor = abs(rise) / step + xp.finfo(u.dtype).eps ** 2
+        return xp.maximum(u - rise / xp.maximum(curvature, floor), 0)
+
+    if found is not None:
+        return xp.expm1(descend(xp.log1p(found)))
+    grid = step * xp.arange(_GRID, dtype=step.dtype)
+    u = grid[each(lambda u: objective(xp.expm1(u))[0], grid).argmin()]
+    u = frozen(settled(halve, xp.stack([u, step / 2]), _HALVINGS)[0])
+    return xp.expm1(descend(descend(u)))
 
 
 def matching_variance(
-    squares: Callable[[Array, Array], tuple[Array, Array]], y: Array, constant: Any
-) -> Array:
+    squares: Callable[[Any, Any], tuple[Any, Any]], y: Any, constant: Any, found: Any
+) -> Any:
     """The least A ≥ 0 at which Q ≤ `constant`, where `squares(A, y)` gives Q and −dQ/dA.
 
     Q is a sum of terms c/(λ + A), so 1/Q is concave and nearly straight, and Newton's method climbs
-    to the root without passing it. The last two steps give A its first two derivatives.
+    to the root without passing it. The last two steps give A its first two derivatives. If A was
+    `found` already, one step gives it the first.
     """
+    xp = library(y)
 
-    def climb(a: Array, y: Array) -> Array:
+    def climb(a: Any, y: Any) -> Any:
         total, fall = squares(a, y)
-        return jnp.maximum(a + (total / constant - 1) * total / jnp.where(fall > 0, fall, 1), 0)
+        return xp.maximum(a + (total / constant - 1) * total / xp.where(fall > 0, fall, 1), 0)
 
-    still, zero = lax.stop_gradient(y), jnp.zeros((), y.dtype)
-    a = lax.fori_loop(0, _CLIMBS, lambda _, a: climb(a, still), zero)
-    return climb(climb(lax.stop_gradient(a), y), y)
+    if found is not None:
+        return climb(found, y)
+    still = frozen(y)
+    a = settled(lambda a: climb(a, still), xp.zeros((), y.dtype), _CLIMBS)
+    return climb(climb(frozen(a), y), y)
 
 
 def isotonic_blocks(tops: Array, bottoms: Array, ties: Array) -> Array:

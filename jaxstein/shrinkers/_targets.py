@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 
 from jaxstein._tracing.constants import is_concrete
 from jaxstein.shrinkers._common import noise_level, spread
+from jaxstein.shrinkers._either import library, product
 
 
 def point(target: ArrayLike | None, x: Array) -> Array | None:
@@ -28,8 +29,8 @@ def weighted_mean(x: Array, sigma: ArrayLike) -> Array:
 class Design(NamedTuple):
     """An intercept and covariates, as orthonormal columns. Redundant ones are columns of zeros."""
 
-    basis: Array
-    used: Array
+    basis: Any
+    used: Any
 
     @classmethod
     def of(cls, covariates: ArrayLike, x: Array) -> "Design":
@@ -50,12 +51,14 @@ class Design(NamedTuple):
         used = s > 100 * jnp.finfo(x.dtype).eps * s[0]
         return cls(jnp.asarray(basis * used[None], x.real.dtype), used)
 
-    def gram(self, weights: Array) -> Array:
-        product = jnp.matmul(self.basis.T * weights[None], self.basis, precision="highest")
-        return product + jnp.diag(~self.used).astype(product.dtype)
+    def products(self, weights: Any) -> Any:
+        return product(self.basis.T * weights[None], self.basis)
 
-    def fitted(self, x: Array, weights: Array) -> Array:
+    def gram(self, weights: Any) -> Any:
+        """`products`, made invertible where a column is redundant."""
+        return self.products(weights) + library(weights).diag(~self.used).astype(weights.dtype)
+
+    def fitted(self, x: Any, weights: Any) -> Any:
         """The weighted least-squares fit to `x`."""
-        moments = jnp.matmul(weights * x, self.basis, precision="highest")
-        coefficients = jnp.linalg.solve(self.gram(weights), moments)
-        return jnp.matmul(self.basis, coefficients, precision="highest")
+        moments = product(weights * x, self.basis)
+        return product(self.basis, library(x).linalg.solve(self.gram(weights), moments))
