@@ -12,6 +12,7 @@ from jaxstein._tables.columns import refuse
 
 MISSING = ["", "NA", "N/A", "#N/A", "NaN", "NULL", "None", "na", "n/a", "nan", "null", *".-–—"]
 _WORDS = dict.fromkeys(map(str.lower, MISSING), np.nan) | {"true": 1.0, "false": 0.0}
+_WORDS |= {"yes": 1.0, "no": 0.0}
 _WORDS |= {
     sign + word: float(sign + "inf") for sign in ("", "+", "-") for word in ("inf", "infinity")
 }
@@ -40,15 +41,34 @@ def as_labels(cells: pd.Series, missing: Iterable[str] = ("",)) -> pd.Series:
     return _recoded(cells, codes, *pd.factorize(texts))
 
 
-def respelled(labels: pd.Series) -> tuple[pd.Series, list[str]]:
-    """Join labels that differ only in letter case or the kind of apostrophe or dash, and say so."""
+def respelled(labels: pd.Series, sure: bool) -> tuple[pd.Series, list[str]]:
+    """Join labels that differ only in letter case or the kind of apostrophe or dash, and say so.
+
+    In a code, case often matters. Codes are joined only by a user who is `sure`.
+    """
     texts = labels.cat.categories.to_numpy(object)
     again = pd.factorize(np.array([text.casefold().translate(_PLAIN) for text in texts], object))[0]
     kept = texts[np.unique(again, return_index=True)[1]]
     if len(kept) == len(texts):
         return labels, []
-    changes = [f"{a!r} as {b!r}" for a, b in zip(texts, kept[again], strict=True) if a != b]
+    pairs = [(a, b) for a, b in zip(texts, kept[again], strict=True) if a != b]
+    for a, b in () if sure else pairs:
+        if a.translate(_PLAIN) != b.translate(_PLAIN) and _are_codes(a, b):
+            raise ValueError(
+                f"In {labels.name!r}, {b!r} and {a!r} differ only in letter case. Give "
+                "--match-case to keep such labels apart, or --ignore-case to join them."
+            )
+    changes = [f"{a!r} as {b!r}" for a, b in pairs]
     return _recoded(labels, labels.cat.codes.to_numpy(), np.append(again, -1), kept), changes
+
+
+def _are_codes(a: str, b: str) -> bool:
+    """Such as the genotypes Aa and AA, or the keys x7Kq and X7kq, but not McCoy and MCCOY."""
+    mixed = [
+        text not in (text.lower(), text.upper(), text.capitalize(), text.title()) for text in (a, b)
+    ]
+    keyed = " " not in a and any(map(str.isdigit, a))
+    return sum(map(str.isalpha, a)) <= 2 or (any(mixed) if keyed else all(mixed))
 
 
 def _recoded(cells: pd.Series, codes: np.ndarray, again: np.ndarray, names: Any) -> pd.Series:
@@ -86,11 +106,10 @@ def marks_shown(cells: Iterable[Any]) -> set[str]:
 
 
 def is_numeric(cells: pd.Series) -> bool:
-    """Whether most of the cells that are filled hold numbers."""
+    """Whether most of the cells that are filled hold digits."""
     counts = as_labels(cells, MISSING).value_counts()
-    return (
-        counts[[bool(Reading.of(cell).values) for cell in counts.index]].sum() >= counts.sum() / 2
-    )
+    digits = [Reading.of(cell).unit is not None for cell in counts.index]
+    return counts[digits].sum() >= counts.sum() / 2
 
 
 def as_numbers(
@@ -109,6 +128,10 @@ def as_numbers(
     def refuse_where(bad: list[bool], problem: str) -> None:
         refuse(cells, np.array([*bad, False])[codes], problem)
 
+    refuse_where(
+        [str(cell).startswith("=") for cell in found],
+        "is a formula with no saved result: open the file in a spreadsheet, and save it again",
+    )
     refuse_where([not reading.values for reading in readings], "is not a number")
     shown = (next(iter(reading.values)) for reading in readings if len(reading.values) == 1)
     if not (mark := given or next(shown, None)):

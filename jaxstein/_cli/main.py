@@ -1,6 +1,7 @@
 """Read the command line, and run the command that it names."""
 
 import argparse
+import gc
 from collections.abc import Sequence
 
 import jaxstein
@@ -21,4 +22,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
     add_options(command)
     command.set_defaults(run=shrink)
     options = parser.parse_args(arguments)
+    if arguments is None:  # The process is ours. JAX's objects need no sweeping, now or at exit.
+        gc.freeze()
     options.run(options)

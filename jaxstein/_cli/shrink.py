@@ -3,6 +3,8 @@
 import argparse
 import itertools
 import sys
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -62,7 +64,9 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--plot", type=Path, metavar="FILE", nargs="?", const=Path("shrink.png"), help="a picture")
     add("--sheet", help="of a workbook (default: the one that has the columns)")
     add("--decimal", choices=[".", ","], metavar="MARK", help=". or , where numbers do not show it")
-    add("--match-case", action="store_true", help="keep labels such as 'ab' and 'AB' apart")
+    case: dict[str, Any] = {"dest": "match_case", "action": "store_const"}
+    add("--match-case", **case, const=True, help="keep labels such as 'Lee' and 'LEE' apart")
+    add("--ignore-case", **case, const=False, help="join even codes such as 'Aa' and 'AA'")
     add("--encoding", default="utf-8", help="of a text file (default: UTF-8)")
 
 
@@ -82,36 +86,46 @@ def shrink(options: argparse.Namespace) -> None:
 
 def _run(options: argparse.Namespace) -> None:
     from jaxstein._cli import writing
-    from jaxstein._cli.sources import open_source
+    from jaxstein._cli.opening import open_source
     from jaxstein._cli.table import read_table
 
     check_options(options.method, options.level)
     writing.check_destinations(options.file, options.output, options.plot)
     given = {name: getattr(options, name) for name in Request._fields}
-    lists = {name: words for name, words in given.items() if isinstance(words, list)}
-    singles = [given[name] for name in ("stderr", "weights", "successes", "trials", "truth")]
-    words = list(filter(None, itertools.chain(*lists.values(), singles)))
-    source = open_source(
-        options.file, words + ",".join(words).split(","), options.sheet, options.encoding
-    )
-    for name, words in lists.items():
-        parts = ([word] if source.has(word) else word.split(",") for word in words)
-        given[name] = [part for several in parts for part in several]
-    for name in ("stderr", "trials"):
-        if given[name] and not source.has(given[name]):
-            given[name] = _number_if_it_is(given[name])
-
+    source = open_source(options.file, _names_in(given), options.sheet, options.encoding)
+    given = _resolved(given, source.has)
     table, notes = read_table(source, Request.of(**given), options.decimal, options.match_case)
     if not given["group"]:
         given["group"] = "row" if "row" not in table else "row number"
         table[given["group"]] = range(1, len(table) + 1)
     result = shrink_groups(table, **given, method=options.method, level=options.level)
-    summary = "\n".join([*notes, result.summary()])
-    if options.plot:
-        writing.write_plot(result, options.plot)
-        summary += f"\nThe plot is in {options.plot}."
-    writing.write_table(result.to_frame(), options.output)
-    print(summary, file=sys.stderr)
+    with ThreadPoolExecutor(1) as pool:  # SURE compiles while the table is written.
+        summary = pool.submit(result.summary)
+        if options.plot:
+            writing.write_plot(result, options.plot)
+        writing.write_table(result.to_frame(), options.output)
+    plotted = [f"The plot is in {options.plot}."] * bool(options.plot)
+    print(*notes, summary.result(), *plotted, sep="\n", file=sys.stderr)
+
+
+def _names_in(given: dict[str, Any]) -> list[str]:
+    """All that may be a column's name, before the header shows which commas separate names."""
+    lists = [words for words in given.values() if isinstance(words, list)]
+    singles = [given[name] for name in ("stderr", "weights", "successes", "trials", "truth")]
+    words = list(filter(None, itertools.chain(*lists, singles)))
+    return words + ",".join(words).split(",")
+
+
+def _resolved(given: dict[str, Any], is_column: Callable[[str], bool]) -> dict[str, Any]:
+    """A word that names no column is several names, or a number."""
+    given = dict(given)
+    for name, words in given.items():
+        if isinstance(words, list):
+            parts = ([word] if is_column(word) else word.split(",") for word in words)
+            given[name] = list(itertools.chain(*parts))
+        elif name in ("stderr", "trials") and words and not is_column(words):
+            given[name] = _number_if_it_is(words)
+    return given
 
 
 def _number_if_it_is(word: str) -> float | str:

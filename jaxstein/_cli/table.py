@@ -1,9 +1,7 @@
 """The columns that a request names, as labels and numbers, without the rows that are not data."""
 
-import re
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from jaxstein._cli.cells import (
@@ -15,17 +13,15 @@ from jaxstein._cli.cells import (
     marks_shown,
     respelled,
 )
-from jaxstein._cli.sources import Source
+from jaxstein._cli.clutter import clutter, without_totals
+from jaxstein._cli.source import Source
 from jaxstein._tables.columns import position
 from jaxstein._tables.request import Request
-from jaxstein._tables.units import counted, listed
-
-_TOTAL = re.compile(r"(grand |sub-?)?totals?:?|(sum|summe|gesamt|mean|average|overall|all):?", re.I)
-_REMARK = re.compile(r"#( |$)|```|(sources?|notes?):", re.I)
+from jaxstein._tables.units import listed
 
 
 def read_table(
-    source: Source, request: Request, decimal: str | None, match_case: bool
+    source: Source, request: Request, decimal: str | None, match_case: bool | None
 ) -> tuple[Any, list[str]]:
     """A DataFrame indexed by row number, and what the summary should say about the reading."""
     header = source.header
@@ -49,17 +45,17 @@ def read_table(
     quick = set(numeric + features) - set(groups + coded) if plain else set()
     body = source.body({*groups, *coded, *features, *numeric} - quick, quick)
     _check_width(body, header)
-    columns = {c: as_labels(body[c]) for c in groups}
-    last = body[max(numeric, default=0)]
-    blank = (last if last.dtype.kind in "fiu" else as_labels(last)).isna().to_numpy()
-    dropped, notes = _not_data(body[blank])
+    dropped, notes = clutter(body, header, max(numeric, default=0))
+    for c in groups + coded + features:
+        body[c] = source.spanned(body[c])
+    body = body.drop(dropped) if len(dropped) else body
 
     names = [name or f"column {c + 1}" for c, name in enumerate(header)]
-    keep: Any = ~body.index.isin(dropped) if len(dropped) else slice(None)
+    columns = {}
     for c in dict.fromkeys(groups + coded + features + numeric):
-        cells = columns.get(c, body[c])[keep].rename(names[c])
+        cells = body[c].rename(names[c])
         if c in groups:
-            columns[c] = cells
+            columns[c] = as_labels(cells)
         elif c in coded or (c not in numeric and cells.dtype.kind == "O" and not is_numeric(cells)):
             columns[c] = as_labels(cells, MISSING)
         elif header[c] or cells.notna().any():
@@ -71,15 +67,32 @@ def read_table(
                 raise ValueError(f"{error}{hint}") from None
             notes += [f"{names[c]!r} is in {unit}, and is used as written."] * bool(unit)
     table = pd.concat(columns.values(), axis=1)
-    table, totals = _without_totals(table, body[groups[0] if groups else 0], len(set(groups)))
+    for labels in [columns[c] for c in groups] or [_first_labels(body)]:
+        table, totals = without_totals(table, labels)
+        notes += totals
+    units = [names[c] for c in groups]
+    # With standard errors each row is a unit anyway.
+    return table, notes + _tidy_labels(table, units, request.stderr is not None, match_case)
+
+
+def _tidy_labels(
+    table: pd.DataFrame, groups: list[str], apart: bool, match_case: bool | None
+) -> list[str]:
+    """Join the spellings of a label in place, unless it names a unit and units stay `apart`."""
+    notes = []
     for name, cells in table.select_dtypes("category").items():
-        if name not in [names[c] for c in groups]:
+        if name not in groups:
             cells = cells.cat.reorder_categories(cells.cat.categories.sort_values())
-        elif request.stderr is not None:  # Each row is a unit anyway.
+        elif apart:
             continue
-        table[name], changes = (cells, []) if match_case else respelled(cells)
+        table[name], changes = (cells, []) if match_case else respelled(cells, match_case is False)
         notes += [f"Read {listed(changes)}. --match-case keeps them apart."] * bool(changes)
-    return table, notes + totals
+    return notes
+
+
+def _first_labels(body: pd.DataFrame) -> pd.Series:
+    """A column of numbers holds no label."""
+    return as_labels(body[0].iloc[: len(body) * (body[0].dtype.kind == "O")])
 
 
 def _likely_marks(shown: set[str], separator: str | None) -> dict[str, str]:
@@ -98,30 +111,3 @@ def _check_width(body: pd.DataFrame, header: list[str]) -> None:
                 f"Row {rows[0]} has more cells than the header's {len(header)}. A cell that holds "
                 "the separator needs quotation marks."
             )
-
-
-def _not_data(rows: pd.DataFrame) -> tuple[Any, list[str]]:
-    """Those of the `rows` that are empty or hold only a remark."""
-    rows = rows.apply(as_labels)
-    filled = rows.notna().sum(axis=1)
-    firsts = rows[0][filled == 1].dropna()
-    remarks = firsts.index[[bool(_REMARK.match(cell)) for cell in firsts]]
-    notes = [f"Skipped {counted(len(remarks), 'remark')}, in row {listed(remarks)}."]
-    return rows.index[filled == 0].append(remarks), notes * bool(len(remarks))
-
-
-def _without_totals(table: pd.DataFrame, first: pd.Series, groups: int) -> tuple[Any, list[str]]:
-    """Drop a last row that is called a total and is one. If it is only called one, ask."""
-    if len(table) < 2 or not _TOTAL.fullmatch(label := cleaned(first[table.index[-1]])):
-        return table, []
-    if (first == first[table.index[-1]]).sum() > 1:
-        return table, []
-    numbers, row = table.iloc[:, groups:].select_dtypes("number"), table.index[-1]
-    above, last = numbers.iloc[:-1], numbers.iloc[-1]
-    if not any(np.isclose(last, sums, rtol=2e-3).any() for sums in (above.sum(), above.mean())):
-        raise ValueError(
-            f"Row {row} is called {label!r}, but is not the sum or mean of the rows above. Delete "
-            "it if it sums them up, or move it up if it is a unit."
-        )
-    table, notes = _without_totals(table.drop(row), first, groups)
-    return table, [*notes, f"Left out row {row}, {label!r}, which sums up the rows above it."]

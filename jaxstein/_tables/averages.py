@@ -22,6 +22,9 @@ class Means(NamedTuple):
 
     @classmethod
     def of(cls, rows: Rows, size: int) -> "Means":
+        largest = max(rows.values.max(), -rows.values.min())
+        if largest and not 1e-100 < largest < 1e100:  # Their squares must be numbers too.
+            raise ValueError(f"Values of {largest:g} are out of range. Change the units.")
         counts = rows.totals(None, size)
         mass = counts if rows.weights is None else rows.totals(rows.weights, size)
         variances = np.divide(1, mass, out=np.full(size, np.nan), where=mass > 0)

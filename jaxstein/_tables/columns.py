@@ -1,6 +1,7 @@
 """Find a table's columns by name, and check what is in them. Rows are named by their index."""
 
 from collections.abc import Hashable, Sequence
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -33,6 +34,12 @@ def column(table: pd.DataFrame, name: Hashable) -> pd.Series:
     if place < 0:
         return table.iloc[:, place]
     return table.index.get_level_values(levels[place]).to_series(table.index)
+
+
+def column_or_number(table: pd.DataFrame, given: Any, name: str) -> pd.Series:
+    if isinstance(given, Real) and given not in table.columns:
+        return pd.Series(float(given), table.index, name=name)
+    return column(table, given)
 
 
 def refuse(cells: pd.Series, bad: Any, problem: str) -> None:

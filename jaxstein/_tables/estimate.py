@@ -16,6 +16,8 @@ from jaxstein._tables.units import Units
 
 # A standard error this many times below or above the median counts as 0 or as infinite.
 _NEGLIGIBLE, _BOUNDLESS = 1e6, 1e12
+# A few rows cannot show that units' variances differ, which makes a pooled one less sure.
+_TRUSTED = 0.6  # The share of its degrees of freedom that a shrunk unit's interval counts.
 
 
 def shrink_units(units: Units, method: str, level: float) -> Shrunk:
@@ -47,7 +49,6 @@ class _Estimates:
         _check_range(x[self.used], self.sigma[self.used])
 
         quantile = np.broadcast_to(critical.student(level, units.dof), x.shape)
-        self.stretch = quantile / critical.normal(level)
         self.sway = np.where(present, quantile * self.sigma, np.nan)
         self.bounds = np.array([x - self.sway, x + self.sway])
         self.estimate = np.where(self.blank, np.nan, x)
@@ -77,9 +78,11 @@ class _Estimates:
         self.risk = functools.partial(_scaled_risk, unit, method, data, fit)
 
         moments: Any = data.model().by_moments().prior_variance
+        quantile = critical.student(self.level, np.maximum(_TRUSTED * self.units.dof, 1))
+        stretch = np.broadcast_to(quantile / critical.normal(self.level), x.shape)
         found = robust_intervals(
             *(z[moved], noise[moved] ** 2, basis[moved], moments),
-            *(shrunk[moved], kept[moved], self.level, self.stretch[moved]),
+            *(shrunk[moved], kept[moved], self.level, stretch[moved]),
         )
         self.bounds[:, moved] = centre + unit * np.array([found.lower, found.upper])
         self.sway[moved], self.trend = unit * found.sway, found.trend

@@ -11,6 +11,9 @@ from jaxstein._tables.units import Units
 
 # Below about this expected count of the rarer outcome, the arcsine is biased towards ½.
 _FEW = 2.0
+# Rates whose standard deviation is above this share of their mean are skewed. Their squared error
+# lies in the few large ones, which the arcsine would pull in too far.
+_SKEWED = 0.6
 
 
 def rated(rows: Rows, labels: pd.Index, scale: str | None) -> Units:
@@ -18,9 +21,9 @@ def rated(rows: Rows, labels: pd.Index, scale: str | None) -> Units:
     means = Means.of(rows, len(labels))
     trials, total = means.mass, means.mass.sum()
     events = rows.weighted(rows.values).sum()
-    expected = np.median(trials[trials > 0]) * min(events, total - events) / total
     if scale is None:
-        scale = "linear" if rows.adjust or expected < _FEW else "arcsine"
+        suited = not rows.adjust and _suit_arcsine(means.values[trials > 0], trials[trials > 0])
+        scale = "arcsine" if suited else "linear"
     if scale == "arcsine":  # Brown (2008).
         units = means.units(labels, 0.25)
         units.values = np.arcsin(np.sqrt((units.raw * trials + 0.25) / (trials + 0.5)))
@@ -39,6 +42,14 @@ def rated(rows: Rows, labels: pd.Index, scale: str | None) -> Units:
     units.columns["trials"] = trials
     units.notes.append(f"Rates are shrunk on the {scale} scale: as {how}.")
     return units
+
+
+def _suit_arcsine(rates: np.ndarray, trials: np.ndarray) -> bool:
+    pooled = np.average(rates, weights=trials)
+    if np.median(trials) * min(pooled, 1 - pooled) < _FEW:
+        return False
+    noise = np.mean(rates * (1 - rates) / np.maximum(trials - 1, 1))
+    return rates.var() - noise <= (_SKEWED * min(rates.mean(), 1 - rates.mean())) ** 2
 
 
 def skewed(

@@ -59,6 +59,9 @@ class Request(NamedTuple):
             raise ValueError(
                 "Name one `value` column, or give `successes` and `trials`, or `wide`."
             )
+        for name in ("group", "adjust", "covariates"):
+            if both := {*getattr(self, name)} & {*self.value, self.successes}:
+                raise ValueError(f"{both.pop()!r} is observed, so it cannot also be in `{name}`.")
         if self.scale not in (None, *SCALES):
             raise ValueError(f"`scale` must be {' or '.join(SCALES)}, got {self.scale!r}.")
         if self.scale == "arcsine" and self.adjust:

@@ -53,5 +53,9 @@ def listed(items: Sequence[Any] | np.ndarray, most: int = _LISTED) -> str:
     return ", ".join(names) + rest
 
 
+def in_rows(numbers: Any) -> str:
+    return f"in row{'s' * (len(numbers) > 1)} {listed(numbers)}"
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (int(count) != 1)}"

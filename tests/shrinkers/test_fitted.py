@@ -167,3 +167,11 @@ def test_the_eight_schools_are_pooled_completely():
     y, se = np.array([[28, 8, -3, 7, -1, 1, 18, 12], [15, 10, 16, 11, 9, 11, 10, 18]])
     fit = jax.jit(partial(sh.unequal_likelihood.fit, restricted=True))(y, se)
     assert fit.prior_variance == 0 and np.allclose(fit.estimate, 7.6856, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["moments", "sure", "grand_mean", "likelihood", "monotone", None])
+@pytest.mark.parametrize("odd", [0, np.inf, np.nan])
+def test_a_sigma_that_is_not_positive_and_finite_is_refused(name, odd):
+    rule = getattr(sh, f"unequal_{name}" if name else "mixture")
+    with pytest.raises(ValueError, match="sigma must be"):
+        rule(np.arange(5.0), np.array([odd, 1, 1, 1, 1]))

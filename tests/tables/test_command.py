@@ -118,11 +118,76 @@ def test_options_settle_what_is_ambiguous(run):
 
 
 def test_spellings_of_one_label_are_one_unit(run):
-    text = "g,y\nO'Dea,1\nO’Dea,2\nZoe\u0308,3\nZoë ,5\nab,1\nAB,2\nc,n/a\n,4\n"
+    text = "g,y\nO'Dea,1\nO’Dea,2\nZoe\u0308,3\nZoë ,5\nLee,1\nLEE,2\nc,n/a\n,4\n"
     table, summary = run(text, "--group=g", "--value=y")
     assert table.rows.tolist() == [2, 2, 2, 0] and table.note[3] == "missing value"
-    assert "'AB' as 'ab'" in summary and "no label, in row 9" in summary
-    assert run(text, "--group=g", "--value=y", "--match-case")[0].g.tolist()[3:5] == ["ab", "AB"]
+    assert "'LEE' as 'Lee'" in summary and "no label, in row 9" in summary
+    assert run(text, "--group=g", "--value=y", "--match-case")[0].g.tolist()[3:5] == ["Lee", "LEE"]
+
+
+ROWS = "a,1\na,3\nb,4\nb,6\nc,3\nc,5\nd,5\nd,7\n"
+BY_GROUP = ("--group=g", "--value=y")
+
+
+@pytest.mark.parametrize("codes", [("Aa", "AA"), ("x7Kq", "x7kq"), ("aBcD", "AbcD")])
+def test_codes_that_differ_in_case_are_not_joined_unasked(run, codes):
+    text = "g,y\n" + ROWS + "{},1\n{},41\n".format(*codes)
+    with pytest.raises(SystemExit, match=r"--match-case.*--ignore-case"):
+        run(text, *BY_GROUP)
+    assert run(text, *BY_GROUP, "--match-case")[0].raw.tolist()[4:] == [1, 41]
+    assert run(text, *BY_GROUP, "--ignore-case")[0].raw.tolist()[4:] == [21]
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        ROWS + "Total,34\nAverage,4.25\n",
+        "Total,34\n" + ROWS,
+        "a,1\na,3\na Total,4\nb,4\nb,6\nb Total,10\nc,3\nc,5\nc Total,8\nd,5\nd,7\nGrand Total,34",
+        ROWS.replace("c,3", "Subtotal,14\nc,3") + "Subtotal,20\n",
+        ROWS.replace("c,3", "g,y\nc,3"),
+    ],
+)
+def test_totals_and_repeated_headers_are_not_units(run, rows):
+    table, summary = run("g,y\n" + rows, *BY_GROUP)
+    assert table.raw.tolist() == [2, 5, 4, 6]
+    assert "summing up other rows" in summary or "repeated header, in row 6" in summary
+
+
+def test_a_unit_may_be_called_total(run):
+    for rows in (ROWS.replace("c,3", "Total,3.5\nc,3"), ROWS + "Total,34\nTotal,1\n"):
+        assert "Total" in run("g,y\n" + rows, *BY_GROUP)[0].g.tolist()
+    with pytest.raises(SystemExit, match="move it up"):  # Its standard error is the mean one.
+        run(CLEAN + "All,1,2000\n")
+
+
+def test_a_label_that_stands_for_several_rows(run, tmp_path):
+    book = openpyxl.Workbook()
+    for row in [("g", "y"), ("a", 1), (None, 3), ("b", 4), (None, 6), ("c", 9)]:
+        book.active.append(row)
+    book.save(path := tmp_path / "pivot.xlsx")
+    with pytest.raises(SystemExit, match=r"none in rows 3, 5.*fill it down"):
+        run(path, *BY_GROUP)
+    book.active.merge_cells("A2:A3")
+    book.active.merge_cells("A4:A5")
+    book.save(path)
+    assert run(path, *BY_GROUP)[0].raw.tolist() == [2, 5, 9]
+    book.active["B6"] = "=4+5"
+    book.save(path)
+    with pytest.raises(SystemExit, match=r"row 6 .* formula with no saved result"):
+        run(path, *BY_GROUP)
+
+
+def test_yes_and_no_are_successes_and_failures(run):
+    text = "g,died\na,Yes\na,no\nb,no\nb,no\nc,yes\nd,no\n"
+    assert run(text, "--group=g", "--successes=died")[0].raw.tolist() == [0.5, 0, 1, 0]
+
+
+def test_a_wide_table_with_a_sum_under_any_name_is_refused(run):
+    text = "g,one,two,points\na,1,2,3\nb,4,1,5\nc,2,7,9\nd,3,3,6\n"
+    with pytest.raises(SystemExit, match="'points' seems to sum up"):
+        run(text, "--group=g", "--wide")
+    assert run(text.replace("9", "8"), "--group=g", "--wide")[0].rows.tolist() == [3] * 4
 
 
 def test_labels_that_differ_only_at_their_end_stay_apart_however_late_they_come(run):

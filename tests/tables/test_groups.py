@@ -95,7 +95,7 @@ def test_rows_that_cannot_be_used_are_reported_and_their_units_stay():
     usual, summary = shrink(weights="w"), " ".join(found.summary().split())
     assert found.estimate.iloc[:12].to_numpy() == pytest.approx(usual.estimate.to_numpy())
     assert np.isnan(found.estimate[20]) and found.estimate[21] == pytest.approx(usual.target[0])
-    for reason in ("no label, in row 64", "no value, in row 65, 66", "or trials, in row 67"):
+    for reason in ("no label, in row 64", "no value, in rows 65, 66", "or trials, in row 67"):
         assert reason in summary
 
 
@@ -112,15 +112,31 @@ def test_rows_with_standard_errors_are_never_merged():
 def test_rates_come_back_as_rates_whether_counted_or_listed():
     deaths = np.array([0, 9, 3, 12, 30, 0])
     counts = {"unit": range(6), "deaths": deaths, "cases": [30] * 5 + [0]}
-    found = shrink(counts, value=None, successes="deaths", trials="cases")
+    found = shrink(counts, value=None, successes="deaths", trials="cases", scale="arcsine")
     angles = np.arcsin(np.sqrt((deaths[:5] + 0.25) / 30.5))
     expected = np.sin(js.shrink(angles, 0.5 / 30**0.5).estimate) ** 2
     assert found.estimate.tolist() == pytest.approx([*expected, np.sin(angles.mean()) ** 2])
     assert found.lower.min() == 0 and found.upper.max() == 1 and found.raw[0] == 0
     listed = {"unit": np.arange(150) // 30, "died": (np.arange(30) < deaths[:5, None]).ravel()}
-    assert shrink(listed, value=None, successes="died").estimate.to_numpy() == pytest.approx(
-        expected
-    )
+    found = shrink(listed, value=None, successes="died", scale="arcsine")
+    assert found.estimate.to_numpy() == pytest.approx(expected)
+
+
+def test_rates_that_span_powers_of_ten_still_gain():
+    rng = np.random.default_rng(0)
+    truth = 10 ** rng.uniform(-4, -0.5, 20_000)
+    deaths = rng.binomial(100, truth)
+    found = js.shrink_groups({"deaths": deaths}, successes="deaths", trials=100)
+    gains = (found.raw - truth) ** 2 - (found.estimate - truth) ** 2
+    assert gains.mean() > 3 * gains.sem()
+    alike = js.shrink_groups({"hits": rng.binomial(100, 0.2, 20)}, successes="hits", trials=100)
+    assert "on the arcsine scale" in " ".join(alike.summary().split())
+
+
+@pytest.mark.parametrize("scale", [1e180, 1e-180])
+def test_rows_whose_squares_are_out_of_range_are_refused(scale):
+    with pytest.raises(ValueError, match="out of range"):
+        shrink(ROWS.assign(y=ROWS.y * scale))
 
 
 def test_rare_events_are_not_inflated():
@@ -147,6 +163,7 @@ def test_the_truth_scores_both():
     ("options", "message"),
     [
         ({"value": "score"}, "no column 'score'. The columns are 'unit', 'severity'"),
+        ({"adjust": "y"}, "'y' is observed"),
         ({"value": "ward"}, "In row 0 of 'ward', '.' is not a number"),
         ({"covariates": "severity"}, "varies within the unit 1.*`adjust`"),
         ({"adjust": "region"}, "never varies.*`covariates`"),

@@ -71,6 +71,17 @@ def test_coverage_with_an_estimated_variance(k, runs):
     assert_covers(draw, runs)
 
 
+def test_coverage_when_a_few_rows_hide_unlike_variances():
+    rng, unit = np.random.default_rng(0), np.repeat(np.arange(8), np.resize([1, 2, 3], 8))
+
+    def draw(_):
+        truth, sigma = 3 * rng.normal(size=8), np.exp(rng.normal(size=8) / 2)
+        rows = {"unit": unit, "y": truth[unit] + sigma[unit] * rng.normal(size=unit.size)}
+        return truth, js.shrink_groups(rows, group="unit", value="y")
+
+    assert_covers(draw, 400)
+
+
 @pytest.mark.parametrize("typical", [0.003, 0.2])
 @pytest.mark.parametrize(("k", "runs"), [(8, 150), (500, 8)])
 def test_coverage_of_rates(typical, k, runs):

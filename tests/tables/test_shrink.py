@@ -157,3 +157,10 @@ def test_the_plot_shows_the_estimates_and_the_residuals():
 def test_importing_jaxstein_does_not_import_pandas():
     code = "import sys, jaxstein._cli.main; assert not {'pandas', 'openpyxl'} & set(sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.parametrize("method", ["james-stein", "sure", "reml", "ml"])
+def test_estimates_and_intervals_compile_nothing(method, caplog):
+    with jax.log_compiles():
+        js.shrink(np.tile(X, 7), np.tile(SIGMA, 7), covariates=np.tile(Z, 7), method=method)
+    assert not caplog.records

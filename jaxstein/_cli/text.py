@@ -1,4 +1,4 @@
-"""Find the table in a file: its separator or sheet, and the header with the columns asked for."""
+"""Find the table in a text file: its separator, and the header with the columns asked for."""
 
 import csv
 import dataclasses
@@ -6,70 +6,20 @@ import functools
 import io
 import itertools
 import re
-import sys
-import warnings
-import zipfile
-from collections.abc import Collection, Sequence
-from pathlib import Path
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from jaxstein._cli.cells import MISSING, cleaned
-from jaxstein._tables.columns import folded
+from jaxstein._cli.cells import MISSING
+from jaxstein._cli.source import SAMPLE, Source, find_header
 
 _SEPARATORS = ("\t", ";", ",", "|", " ")
-_SAMPLE = 200  # Rows, among which the header must be.
 
 
 @dataclasses.dataclass
-class Source:
-    """The first rows as text, and the number of the one that is the header, from 0."""
-
-    sample: list[list[str]]
-    start: int
-    separator: str | None = None
-
-    @property
-    def header(self) -> list[str]:
-        return [cleaned(name) for name in self.sample[self.start]]
-
-    def has(self, name: str) -> bool:
-        return folded(cleaned(name)) in map(folded, self.header)
-
-    def body(self, text: Collection[int], numeric: Collection[int]) -> pd.DataFrame:
-        """The rows below the header, by their number in a spreadsheet, with numbered columns.
-
-        The `text` columns come as they were written. The `numeric` ones may come as numbers.
-        """
-        raise NotImplementedError
-
-
-def open_source(name: str, wanted: Sequence[str], sheet: str | None, encoding: str) -> Source:
-    data = sys.stdin.buffer.read() if name == "-" else Path(name).read_bytes()
-    names = {folded(cleaned(word)) for word in wanted}
-    if not data:
-        raise ValueError(f"{name} is empty.")
-    if (suffix := Path(name).suffix.lower()) in (".xlsx", ".xlsm"):
-        return _Workbook.of(data, names, sheet)
-    if suffix in (".xls", ".ods", ".numbers", ".parquet", ".gz", ".zip"):
-        raise ValueError(f"{suffix} files cannot be read. Save the table as .xlsx or .csv.")
-    if sheet is not None:
-        raise ValueError(f"--sheet is for .xlsx workbooks, and {name} is read as text.")
-    return _Text.of(data, names, encoding)
-
-
-def _header(sample: list[list[str]], names: set[str]) -> tuple[tuple[int, int], int]:
-    """The first row with most of the `names`, and then most cells: its score and its number."""
-    filled = [{folded(cleaned(cell)) for cell in row} - {""} for row in sample]
-    usual = np.median([len(cells) for cells in filled if cells] or [0])
-    scores = [(len(cells & names), int(len(cells) > usual / 2)) for cells in filled] or [(0, 0)]
-    return max(scores), scores.index(max(scores))
-
-
-@dataclasses.dataclass
-class _Text(Source):
+class Text(Source):
     data: bytes = b""  # In UTF-8.
 
     @classmethod
@@ -85,7 +35,7 @@ class _Text(Source):
             ) from None
         if not text or text.isspace():
             raise ValueError("The file is empty.")
-        lines = list(itertools.islice(io.StringIO(text[: 2**20], newline=None), _SAMPLE))
+        lines = list(itertools.islice(io.StringIO(text[: 2**20], newline=None), SAMPLE))
         ranked = []
         for separator in _SEPARATORS:
             spaced = separator == " "
@@ -94,7 +44,7 @@ class _Text(Source):
                 sample = list(csv.reader(tidy, delimiter=separator, skipinitialspace=True))
             except csv.Error:  # A quotation mark that does not close, with this separator.
                 continue
-            (matches, _), start = _header(sample, names)
+            (matches, _), start = find_header(sample, names)
             width = len(sample[start])
             even = np.mean([len(row) == width for row in sample[start:] if row]) > 0.5
             # A title has words between spaces, and a number may have a comma.
@@ -182,55 +132,3 @@ def _categories(cells: pd.Series, storage: str) -> pd.Categorical | None:
     texts[codes] = fixed
     labels = pd.Categorical.from_codes(codes, [text.decode() for text in texts.tolist()])
     return labels.remove_categories([""]) if "" in labels.categories else labels
-
-
-@dataclasses.dataclass
-class _Workbook(Source):
-    cells: Any = None
-
-    @classmethod
-    def of(cls, data: bytes, names: set[str], sheet: str | None) -> Source:
-        sheets = _sheets(data, values=True)
-        chosen = [name for name in sheets if sheet is None or folded(name) == folded(sheet)]
-        if not chosen:
-            raise ValueError(f"There is no sheet {sheet!r}. The sheets are {', '.join(sheets)}.")
-        samples = {name: sheets[name].head(_SAMPLE).to_numpy().tolist() for name in chosen}
-        found = {name: _header(sample, names) for name, sample in samples.items()}
-        (matches, _), _ = best = max(found.values())
-        tied = [name for name in chosen if found[name][0] == best[0]]
-        if matches and len(tied) > 1:
-            raise ValueError(f"The sheets {', '.join(tied)} have these columns. Choose by --sheet.")
-        name = max(tied, key=lambda name: sheets[name].size)
-        if (cells := sheets[name]).empty:
-            raise ValueError(f"The sheet {name!r} is empty.")
-        if (cells == "").any(axis=None):  # A formula that was never calculated reads as empty.
-            formulas = _sheets(data, values=False, only=name)[name]
-            cells = cells.reindex_like(formulas).fillna("")
-            cells = cells.mask((cells == "") & ~formulas.apply(_may_be_blank), formulas)
-        return cls(samples[name], found[name][1], None, cells)
-
-    def body(self, text: Collection[int], numeric: Collection[int]) -> pd.DataFrame:
-        frame = self.cells.iloc[self.start + 1 :]
-        return frame.mask(frame == "").set_axis(frame.index + 1)
-
-
-def _may_be_blank(formulas: pd.Series) -> pd.Series:
-    return formulas.astype(str).str.contains('""')
-
-
-def _sheets(data: bytes, values: bool, only: str | None = None) -> dict[str, pd.DataFrame]:
-    """Numbers stay numbers. A cell that shows an error, which pandas makes NaN, is text."""
-    try:
-        with warnings.catch_warnings(action="ignore"):  # About styles and extensions.
-            sheets = pd.read_excel(
-                io.BytesIO(data),
-                sheet_name=None if only is None else [only],
-                header=None,
-                dtype=object,
-                na_filter=False,
-                engine="openpyxl",
-                engine_kwargs={"data_only": values},
-            )
-    except (zipfile.BadZipFile, KeyError, OSError) as error:
-        raise ValueError(f"The file is not an .xlsx workbook ({error}).") from None
-    return {name: cells.where(cells.notna(), "#ERROR") for name, cells in sheets.items()}
