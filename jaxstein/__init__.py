@@ -10,7 +10,8 @@ from jaxstein._simulation.results import Risk
 from jaxstein._simulation.risk import risk
 from jaxstein._studies.compare import compare
 from jaxstein._studies.comparison import Comparison
-from jaxstein._sure.api import divergence, sure, sure_each
+from jaxstein._sure.api import divergence, sure
+from jaxstein._sure.each import sure_each
 from jaxstein._sure.error import SureError, sure_error
 from jaxstein._sure.explain import Explanation, explain
 from jaxstein._sure.noise import Gaussian, Noise, Poisson

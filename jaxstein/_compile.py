@@ -1,4 +1,4 @@
-"""`jax.jit` with the XLA options that suit long elementwise passes and sums on a CPU."""
+"""`jax.jit` with XLA's options for a CPU: for long passes over data, or for a quick start."""
 
 import functools
 from collections.abc import Callable
@@ -9,6 +9,7 @@ import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
 from jaxstein._tracing.constants import concretely
+from jaxstein._tracing.program import Program
 from jaxstein._tracing.sums import apply_with_blocked_sums
 from jaxstein._tracing.walker import rewrite
 
@@ -17,12 +18,14 @@ _CPU_OPTIONS: dict[str, Any] = {
     # Library fusions split a loop of small operations into separate passes over memory.
     "xla_cpu_experimental_ynn_fusion_type": "",
 }
+# These compile two to eight times as fast, into code that is several times as slow.
 _HASTY_OPTIONS: dict[str, Any] = {
     "xla_backend_optimization_level": 0,
     "xla_llvm_disable_expensive_passes": True,
     "xla_cpu_parallel_codegen_split_count": 1,
     "xla_cpu_use_fusion_emitters": False,
 }
+_WORTH_OPTIMISING = 3_000_000  # Of `Program.work`, for each step that is compiled.
 
 
 def is_traced(tree: Any) -> bool:
@@ -33,6 +36,11 @@ def is_traced(tree: Any) -> bool:
 def is_staging() -> bool:
     """Whether even operations on constants are being recorded, as they are inside `jax.jit`."""
     return get_opaque_trace_state() != _untraced() and is_traced(_identity(np.False_))
+
+
+def under_trace(tree: Any) -> bool:
+    """Whether a call on `tree` would be traced, so that its results cannot be read."""
+    return is_staging() or is_traced(tree)
 
 
 def stored_once(unknown: jax.Array, compute: Callable[[], jax.Array]) -> jax.Array:
@@ -52,23 +60,31 @@ def tuned_jit(fn: Callable[..., Any]) -> Callable[..., Any]:
     return jax.jit(rewrite(fn, apply_with_blocked_sums), compiler_options=options)
 
 
+def plainly_tuned_jit(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Like `tuned_jit`, but with `fn`'s sums as they are written."""
+    return jax.jit(fn, compiler_options=compiler_options())
+
+
 def hasty_jit(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """`jax.jit` for arrays so small that compiling takes longer than running."""
-    if jax.default_backend() != "cpu":
-        return jax.jit(fn)
-    return jax.jit(fn, compiler_options=_known(_HASTY_OPTIONS))
+    """`jax.jit` outside any trace, for a program that takes longer to compile than to run."""
+    on_cpu = jax.default_backend() == "cpu"
+    return jax.jit(fn, compiler_options=_supported(**_HASTY_OPTIONS) if on_cpu else None)
+
+
+def break_even(program: Program) -> int:
+    """The evaluations after which optimising a program has saved as much time as it took."""
+    return _WORTH_OPTIMISING * len(list(program.walk())) // program.work
+
+
+def compiler_options(*skipped_passes: str) -> dict[str, Any]:
+    """The options for long elementwise passes and sums."""
+    skipped = {"xla_disable_hlo_passes": ",".join(skipped_passes)} if skipped_passes else {}
+    return _supported(**_CPU_OPTIONS, **skipped)
 
 
 @functools.cache
-def compiler_options(*skipped_passes: str) -> dict[str, Any]:
-    """The tuned options that this XLA accepts. They are not stable API, and are only for speed."""
-    options = dict(_CPU_OPTIONS)
-    if skipped_passes:
-        options["xla_disable_hlo_passes"] = ",".join(skipped_passes)
-    return _known(options)
-
-
-def _known(options: dict[str, Any]) -> dict[str, Any]:
+def _supported(**options: Any) -> dict[str, Any]:
+    """The options that this XLA accepts. They are not stable API, and are only for speed."""
     if _accepted(options):
         return options
     return {name: value for name, value in options.items() if _accepted({name: value})}

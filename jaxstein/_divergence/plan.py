@@ -10,23 +10,29 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxstein._divergence import differences
-from jaxstein._divergence.continuity.survey import Flaw
+from jaxstein._divergence.continuity.verdicts import Flaw
 from jaxstein._divergence.dense import by_columns
 from jaxstein._divergence.methods import Hutchinson, Jacfwd, Method, Smoothed, Structured
 from jaxstein._divergence.probes import by_probes
 from jaxstein._divergence.structure.exact import Exact, exact_diagonal
 from jaxstein._divergence.structure.terms import Decline
 from jaxstein._tracing.constants import Constants, concretely
-from jaxstein._tracing.program import Program
+from jaxstein._tracing.program import Program, Step, Value, is_reshape
 
 _COLOURS = 16
 _KINK_STEP = 0.4
+_MOST_FUSED = 50  # Steps of a program that is compiled once for each node of a stencil.
 
 
 class Diagonal(NamedTuple):
     values: list[Array]  # Of the function.
     entries: list[Array]  # They broadcast against the values.
     stderr: Any  # Of the weighted sum of the entries.
+
+    def in_full(self) -> "Diagonal":
+        """The same, with an entry for each value."""
+        pairs = zip(self.entries, self.values, strict=True)
+        return self._replace(entries=[jnp.broadcast_to(a, jnp.shape(b)) for a, b in pairs])
 
 
 class Probing(NamedTuple):
@@ -61,7 +67,7 @@ class Plan:
         for leaf, output in zip(program.inputs, program.outputs, strict=False):
             moving = program.reach([leaf])
             steps = (step for step in program.steps if not moving.isdisjoint(step.outputs))
-            if not all(step.elementwise and step.outputs[0].shape == leaf.shape for step in steps):
+            if not all(_keeps_places(step, leaf) for step in steps):
                 return False
             if count > 1 and moving.intersection(program.outputs) - {output}:
                 return False
@@ -87,8 +93,7 @@ class Plan:
 
         if probing.flawed is True:
             return smoothed()
-        full = [jnp.broadcast_to(a, leaf.shape) for a, leaf in zip(found.entries, x, strict=True)]
-        return lax.cond(probing.flawed, smoothed, lambda: found._replace(entries=full))
+        return lax.cond(probing.flawed, smoothed, found.in_full)
 
     def _derivative(self, x: Sequence[Array], params: Sequence[Any], probing: Probing) -> Diagonal:
         zero = jnp.zeros((), jnp.result_type(*x))
@@ -116,7 +121,8 @@ class Plan:
             (step * unit * jnp.ones((), a.dtype)).astype(a.dtype)
             for unit, a in zip(probing.units, x, strict=True)
         ]
-        response = differences.differenced(stencil, self.program, x, params, h)
+        fused = self.coordinatewise and len(self.program.steps) <= _MOST_FUSED
+        response = differences.differenced(stencil, self.program, x, params, h, fused)
         if self.coordinatewise:  # Signs would change nothing.
             return list(response(*map(jnp.ones_like, x))), jnp.zeros((), jnp.result_type(*x))
         return by_probes(response, x, probing.weights, colours, ~probing.key, bool(self.base))
@@ -140,6 +146,10 @@ class Plan:
         seen, _ = self._differences(*rule, x, params, probing)
         moved = [a + (b - lax.stop_gradient(b)) for a, b in zip(entries, seen, strict=True)]
         return found._replace(entries=moved)
+
+
+def _keeps_places(step: Step, leaf: Value) -> bool:
+    return (step.elementwise or is_reshape(step)) and step.outputs[0].size == leaf.size
 
 
 def make_plan(

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxstein._divergence.continuity.survey import Flaw, Survey
+from jaxstein._divergence.continuity.survey import Survey
+from jaxstein._divergence.continuity.verdicts import Flaw
 from jaxstein._divergence.methods import Method, Smoothed
 from jaxstein._keys import key_words
 from jaxstein._sure.formula import Formula, Inputs, Settings

@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxstein._compile import break_even, hasty_jit, under_trace
+from jaxstein._divergence.continuity.observing import apply_with_an_end, observe
 from jaxstein._divergence.continuity.switches import Suspects
 from jaxstein._tracing.layout import flatten, unflatten
 
@@ -48,12 +50,19 @@ class Search:
         switches = max(1, len(suspects.switches))
         affordable = _BUDGET // (_EVALUATIONS * suspects.program.work * switches)
         self.thorough = affordable >= _PATHS_PER_SWITCH
+        self.draws = 6 if self.thorough else 2  # The sets of parameters to run it for.
         each = int(np.clip(affordable, 2, _PATHS_PER_SWITCH))
         self._paths = cache(lambda: _paths(each, switches, self.size))
-        self._run = jax.jit(self._findings)
+        self._optimised, self._hasty = jax.jit(self._findings), hasty_jit(self._findings)
+        runs = break_even(suspects.program) // (_EVALUATIONS * each * switches)
+        self._hasty_runs = runs if runs >= self.draws else 0
 
     def __call__(self, params: Sequence[Any], scales: Any) -> Findings:
-        return self._run(self._paths(), list(params), scales)
+        """Most searches run a few times, but one that checks each new parameter runs on and on."""
+        run: Any = self._optimised
+        if self._hasty_runs > 0 and not under_trace(params):
+            run, self._hasty_runs = self._hasty, self._hasty_runs - 1
+        return run(self._paths(), list(params), scales)
 
     def _findings(self, paths: _Paths, params: Sequence[Any], scales: Array) -> Findings:
         def along(path: _Paths) -> Any:
@@ -80,7 +89,8 @@ class Search:
         )
 
     def _observe(self, params: Sequence[Any], x: Array) -> tuple[Array, Array]:
-        outputs, sums = self.suspects.observe(*unflatten(x, self.leaves), *params)
+        inputs = [*unflatten(x, self.leaves), *params]
+        outputs, sums = observe(self.suspects.program, self.suspects.switches, inputs, {})
         return flatten(outputs) + jnp.zeros((), self.dtype), sums
 
     def _jump(self, path: _Paths, ends: Array, params: Sequence[Any], sigma: Array) -> Any:
@@ -143,7 +153,8 @@ class Search:
 
         def at(step: Any) -> tuple[Array, Array]:
             def fn(x: Array) -> Array:
-                return flatten(self.suspects.run(*unflatten(x, self.leaves), *params)) + 0 * step
+                inputs = [*unflatten(x, self.leaves), *params]
+                return flatten(self.suspects.program(*inputs, apply=apply_with_an_end)) + 0 * step
 
             return jax.jvp(fn, [x + step * heading], [heading])
 
