@@ -115,9 +115,10 @@ def coverage():
     def known(sigma, effects):
         return effects, js.shrink(effects + sigma * rng.normal(size=effects.size), sigma)
 
-    def from_rows(effects):
-        unit = np.repeat(np.arange(effects.size), np.resize([1, 2, 3, 6], effects.size))
-        rows = {"unit": unit, "y": effects[unit] + 1.5 * rng.normal(size=unit.size)}
+    def from_rows(counts, unlike, effects):
+        unit = np.repeat(np.arange(effects.size), np.resize(counts, effects.size))
+        sigma = 1.5 * np.exp(unlike * rng.normal(size=effects.size))
+        rows = {"unit": unit, "y": effects[unit] + sigma[unit] * rng.normal(size=unit.size)}
         return effects, js.shrink_groups(rows, group="unit", value="y")
 
     def rates(typical, effects):
@@ -129,7 +130,8 @@ def coverage():
     designs = {
         "equal errors": lambda e: known(np.ones(e.size), e),
         "errors from 0.3 to 3": lambda e: known(np.geomspace(0.3, 3, e.size), e),
-        "1 to 6 rows, variance estimated": from_rows,
+        "1 to 6 rows, variance estimated": partial(from_rows, [1, 2, 3, 6], 0),
+        "1 to 3 rows, unlike variances": partial(from_rows, [1, 2, 3], 0.5),
         "rates near 20%": partial(rates, 0.2),
         "rates near 1%": partial(rates, 0.01),
     }

@@ -34,7 +34,7 @@ class Workbook(Source):
         name = max(tied, key=lambda name: sheets[name].size)
         if (cells := sheets[name]).empty:
             raise ValueError(f"The sheet {name!r} is empty.")
-        merged = []
+        merged: list[Any] = []
         if (cells == "").any(axis=None):  # So read an uncalculated formula and a merged cell.
             formulas, merged = _as_written(data, name)
             cells = cells.reindex_like(formulas).fillna("")
