@@ -44,12 +44,12 @@ class NormalModel:
 
         def sure(a: Any) -> tuple[Any, Any]:
             zeta = self.v / (self.v + a)
-            misses = (zeta * self._residuals(zeta**2)) ** 2
+            misses = (zeta * self._residuals(self._squared(zeta))) ** 2
             slopes = free * zeta**2 - misses / (self.v + a)
             return (misses - 2 * free * self.v * zeta).sum(), 2 * slopes.sum()
 
         a = self._least(sure)
-        return self._at(a, (self.v / (self.v + a)) ** 2)
+        return self._at(a, self._squared(self.v / (self.v + a)))
 
     def by_likelihood(self, restricted: bool = False) -> Fit:
         def deviance(a: Any) -> tuple[Any, Any]:
@@ -61,6 +61,11 @@ class NormalModel:
 
         a = self._least(deviance)
         return self._at(a, 1 / (self.v + a))
+
+    def _squared(self, zeta: Any) -> Any:
+        """ζ², raised where one far noisier value would leave a regression undetermined."""
+        floor = 64 * self.xp.finfo(zeta.dtype).eps * zeta.max() ** 2 if self.design else 0
+        return zeta**2 + floor
 
     def _fitted(self, y: Any, weights: Any) -> Any:
         """With no design this is one number."""

@@ -164,3 +164,9 @@ def test_estimates_and_intervals_compile_nothing(method, caplog):
     with jax.log_compiles():
         js.shrink(np.tile(X, 7), np.tile(SIGMA, 7), covariates=np.tile(Z, 7), method=method)
     assert not caplog.records
+
+
+def test_sure_with_covariates_survives_one_unit_with_next_to_no_information():
+    found = js.shrink(X, np.append(1e11, SIGMA[1:]), covariates=Z, method="sure")
+    assert np.isfinite(found.estimate).all() and np.isfinite(found.sure)
+    assert (abs(found.estimate - X)[1:] < 3 * SIGMA[1:]).all()
