@@ -16,6 +16,8 @@ from jaxstein._tables.units import Units
 
 # A standard error this many times below or above the median counts as 0 or as infinite.
 _NEGLIGIBLE, _BOUNDLESS = 1e6, 1e12
+# A few rows cannot show that units' variances differ, which makes a pooled one less sure.
+_TRUSTED = 0.6  # The share of its degrees of freedom that a shrunk unit's interval counts.
 
 
 def shrink_units(units: Units, method: str, level: float) -> Shrunk:
@@ -47,7 +49,6 @@ class _Estimates:
         _check_range(x[self.used], self.sigma[self.used])
 
         quantile = np.broadcast_to(critical.student(level, units.dof), x.shape)
-        self.stretch = quantile / critical.normal(level)
         self.sway = np.where(present, quantile * self.sigma, np.nan)
         self.bounds = np.array([x - self.sway, x + self.sway])
         self.estimate = np.where(self.blank, np.nan, x)
@@ -64,8 +65,8 @@ class _Estimates:
         self.moved = moved = (used | self.blank) & placed
         centre, unit = np.median(x[used]), np.median(self.sigma[used])
         z, noise = np.where(used, (x - centre) / unit, 0), self.sigma / unit
-        data = z[used], noise[used], basis[used]
-        fit = rules.fit(method, *data)
+        data = rules.Data(z[used], noise[used], basis[used])
+        fit = rules.fit(method, data)
         line = basis @ fit.coefficients + fit.offset
         shrunk, kept = line.copy(), np.zeros(x.size)
         shrunk[used], kept[used] = fit.estimate, fit.slope.clip(0, 1)
@@ -74,11 +75,14 @@ class _Estimates:
         self.coefficients = unit * to_coefficients @ fit.coefficients
         self.coefficients[0] += centre + unit * fit.offset
         self.prior_variance = float(unit**2 * fit.prior_variance)
-        self.risk = functools.partial(_scaled_risk, unit, method, data)
+        self.risk = functools.partial(_scaled_risk, unit, method, data, fit)
 
+        moments: Any = data.model().by_moments().prior_variance
+        quantile = critical.student(self.level, np.maximum(_TRUSTED * self.units.dof, 1))
+        stretch = np.broadcast_to(quantile / critical.normal(self.level), x.shape)
         found = robust_intervals(
-            *(z[moved], noise[moved] ** 2, basis[moved], float(fit.moment_variance)),
-            *(shrunk[moved], kept[moved], self.level, self.stretch[moved]),
+            *(z[moved], noise[moved] ** 2, basis[moved], moments),
+            *(shrunk[moved], kept[moved], self.level, stretch[moved]),
         )
         self.bounds[:, moved] = centre + unit * np.array([found.lower, found.upper])
         self.sway[moved], self.trend = unit * found.sway, found.trend
@@ -146,8 +150,8 @@ def _check_range(x: np.ndarray, sigma: np.ndarray) -> None:
         raise ValueError("The values are over 10²⁰ standard errors apart. Check their units.")
 
 
-def _scaled_risk(unit: float, method: str, data: tuple[np.ndarray, ...]) -> float:
-    return unit**2 * rules.risk_estimate(method, *data)
+def _scaled_risk(unit: float, *fit: Any) -> float:
+    return unit**2 * rules.risk_estimate(*fit)
 
 
 def _reported_stderr(units: Units, estimate: np.ndarray) -> np.ndarray:
