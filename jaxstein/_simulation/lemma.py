@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from jaxstein._keys import key_words
+from jaxstein._keywords import checks_keywords
 from jaxstein._simulation.engine.entries import simulate_entries
 from jaxstein._simulation.engine.stopping import checked_limit
 from jaxstein._simulation.problems import as_theta
@@ -52,6 +53,7 @@ class Lemma:
         return f"Lemma({'holds' if self.holds else 'FAILS'}, {', '.join(notes)})"
 
 
+@checks_keywords()
 def stein_lemma(
     h: Callable[..., Any],
     theta: Any,

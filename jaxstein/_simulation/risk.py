@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxstein._compile import is_traced
 from jaxstein._divergence.methods import Method
+from jaxstein._keywords import checks_keywords
 from jaxstein._simulation import solo
 from jaxstein._simulation.engine.monitor import Monitor
 from jaxstein._simulation.engine.stopping import checked_limit
@@ -21,6 +22,7 @@ from jaxstein._sure.diagnosis import bad_shrinker
 from jaxstein._sure.noise import Gaussian, Noise, Poisson
 
 
+@checks_keywords()
 def risk(
     f: Callable[..., Any],
     theta: Any,
@@ -65,7 +67,7 @@ def risk(
 
     The other arguments are those of `sure`.
 
-    >>> found = risk(lambda x: x / 2, jnp.ones(4), sigma=1, replications=10_000)
+    >>> found = risk(lambda x: x / 2, np.ones(4), sigma=1, replications=10_000)
     >>> round(float(found), 2)
     2.0
     """

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from jaxstein._compile import under_trace
 from jaxstein._divergence.methods import Method
+from jaxstein._keywords import checks_keywords
 from jaxstein._simulation.engine.monitor import Monitor
 from jaxstein._simulation.engine.stopping import checked_limit
 from jaxstein._simulation.experiment import Experiment, Options, noting, set_up
@@ -29,6 +30,7 @@ class _Finding(NamedTuple):
     coordinates: list[Coordinates]
 
 
+@checks_keywords()
 def compare(
     shrinkers: Mapping[Any, Callable[..., Any]],
     thetas: Any,

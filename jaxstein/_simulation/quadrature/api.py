@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxstein._compile import is_traced, under_trace
+from jaxstein._keywords import checks_keywords
 from jaxstein._simulation.problems import as_theta
 from jaxstein._simulation.quadrature.coordinatewise import Coordinatewise
 from jaxstein._simulation.quadrature.flat import NotOfTheForm, cast, flattened, widest
@@ -40,6 +41,7 @@ class ExactRisk(Scalar):
         return f"ExactRisk({show(self.value)}, {self.method})"
 
 
+@checks_keywords()
 def exact_risk(f: Callable[..., Any], theta: Any, *args: Any, sigma: Any) -> ExactRisk:
     """E‖f(x, *args) − θ‖² for x = θ + normal noise, to six digits and without simulation.
 
