@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import hashlib
 import itertools
+import os
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -62,11 +63,12 @@ class Job:
         """The moments of each span, in order. The caller only waits, so it feels Ctrl-C at once."""
         program, threads = self._compiled
         launch = functools.partial(self._launch, program, self._inputs, _is_x64())
-        pool = ThreadPoolExecutor(threads, thread_name_prefix="jaxstein")
+        pool = _pool(threads, os.getpid())
         pending: collections.deque[list[Future[list[Moments]]]] = collections.deque()
 
         def oldest() -> Moments:
-            parts = (future.result() for future in pending.popleft())
+            parts = [future.result() for future in pending[0]]
+            pending.popleft()
             return functools.reduce(merge, itertools.chain.from_iterable(parts))
 
         try:
@@ -77,7 +79,8 @@ class Job:
             while pending:
                 yield oldest()
         finally:
-            pool.shutdown(wait=False, cancel_futures=True)
+            for future in itertools.chain.from_iterable(pending):
+                future.cancel()
 
     def _whole(self, replications: int) -> int:
         unit = self.plan.batch if self.plan.on_cpu else self.plan.batch * self.plan.steps
@@ -132,6 +135,12 @@ def sharded_chunks(plan: Plan, mesh: Any) -> Any:
     return jax.shard_map(
         own_chunk, mesh=mesh, in_specs=(whole, whole, rows), out_specs=rows, check_vma=False
     )
+
+
+@functools.cache
+def _pool(threads: int, process: int) -> ThreadPoolExecutor:
+    """Starting threads would be a fifth of a short run. A forked `process` needs its own."""
+    return ThreadPoolExecutor(threads, thread_name_prefix="jaxstein")
 
 
 @functools.cache
