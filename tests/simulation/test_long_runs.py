@@ -28,6 +28,13 @@ def run(f=scaled, theta=(0, 1, 2), **options):
     return js.risk(f, np.array(theta, float), **{"sigma": 1, "replications": 50_000} | options)
 
 
+def study(sizes=(2, 3), replications=10_000, **options):
+    shrinkers, theta = {"half": scaled, "other": lambda x: x / 4}, lambda d: np.ones(d)
+    return js.compare(
+        shrinkers, theta, grid={"d": sizes}, sigma=1, replications=replications, **options
+    )
+
+
 def numbers(found):
     return found.value, found.stderr, found.sure.value, found.replications
 
@@ -69,11 +76,6 @@ def test_a_run_stopped_again_and_again_resumes_to_the_same_bits(length, path, in
 
 
 def test_a_study_resumes_in_the_middle_of_its_grid(path, interrupted):
-    def study(scale=0.25, **options):
-        shrinkers = {"half": scaled, "other": lambda x: scale * x}
-        grid, theta = {"d": [2, 3]}, lambda d: np.ones(d)
-        return js.compare(shrinkers, theta, grid=grid, sigma=1, replications=10_000, **options)
-
     interrupted(4, study, checkpoint=path)
 
     assert study(checkpoint=path).to_frame().equals(study().to_frame())
@@ -140,6 +142,13 @@ def test_a_checkpoint_of_format_1_opens_whole(path):
     shutil.copy(STORED, path)
     assert checkpoint.load(path)[0].state.done == 8192
     np.testing.assert_allclose(numbers(run(checkpoint=path)), numbers(run()), rtol=1e-3)
+
+
+def test_a_study_of_format_1_opens_whole(path):
+    shutil.copy(STORED.with_stem("format_1_study"), path)
+    assert checkpoint.load(path)[0].state.done == 4096
+    resumed, fresh = (study([2], checkpoint=at).difference("half", "other") for at in (path, None))
+    np.testing.assert_allclose(resumed.astype(float), fresh.astype(float), rtol=1e-3, atol=1e-6)
 
 
 def test_a_path_that_cannot_be_a_checkpoint_is_refused(path, monkeypatch):
