@@ -18,26 +18,24 @@ _TILE = 2**13  # Pairs that stay in a core's cache from one pass to the next.
 def draw(plan: Plan, key: Array, first: Words) -> Array:
     """The noise of the batch from replication `first`: [batch, size], or [size, batch]."""
     (high, low), batch, pairs = first, plan.batch, (plan.size + 1) // 2
-    normals = functools.partial(_in_passes if plan.on_cpu else _at_once, plan, key, high)
+    in_passes = functools.partial(_in_passes, plan, key, high)
     if plan.size == 0:
         return jnp.zeros((0, batch) if plan.batch_last else (batch, 0), plan.dtype)
     if plan.batch_last:
-        z = normals(lambda: (low + _iota((pairs, batch), 1), _iota((pairs, batch), 0)), 1)
+        z = in_passes(lambda: (low + _iota((pairs, batch), 1), _iota((pairs, batch), 0)))
         return z.reshape(2 * pairs, batch)[: plan.size]
-    if not plan.on_cpu:
-        z = normals(lambda: (low + _iota((batch, pairs), 0), _iota((batch, pairs), 1)), 2)
-        return z.reshape(batch, 2 * pairs)[:, : plan.size]
+
+    def counters(index: Array) -> Words:
+        """One flat loop, because a loop for each row would leave a scalar remainder in each."""
+        row = lax.div(index, np.uint32(pairs)) if batch > 1 else np.uint32(0)
+        return low + row, index - row * np.uint32(pairs)
 
     def tile(start: Any, length: int) -> Array:
-        def counters() -> Words:
-            # One flat loop, because a loop for each row would leave a scalar remainder in each.
-            index = start + lax.iota(np.uint32, length)
-            row = lax.div(index, np.uint32(pairs)) if batch > 1 else np.uint32(0)
-            return low + row, index - row * np.uint32(pairs)
+        return in_passes(lambda: counters(start + lax.iota(np.uint32, length)))
 
-        return normals(counters, 1)
-
-    if (tiles := -(-batch * pairs // _TILE)) == 1:
+    if not plan.on_cpu:
+        z = _at_once(plan, key, high, counters, batch * pairs)
+    elif (tiles := -(-batch * pairs // _TILE)) == 1:
         z = tile(np.uint32(0), batch * pairs)
     else:
         length = 64 * -(-batch * pairs // (64 * tiles))
@@ -45,23 +43,26 @@ def draw(plan: Plan, key: Array, first: Words) -> Array:
     return z.ravel()[: 2 * batch * pairs].reshape(batch, 2 * pairs)[:, : plan.size]
 
 
-def _at_once(plan: Plan, key: Array, high: Array, counters: Callable[[], Words], axis: int) -> Any:
-    """Two normals for each counter, on a new `axis`.
+def _at_once(
+    plan: Plan, key: Array, high: Array, counters: Callable[[Array], Words], pairs: int
+) -> Array:
+    """The normals of some pairs, in one kernel for a card.
 
-    A card makes both in one kernel and stores them apart. Whatever reads them interleaves them.
+    Each normal is written as if it computed its whole pair, since XLA would give a shared step a
+    kernel of its own. A thread makes four in a row, and the compiler then shares the work.
     """
-    words = [random_words(key, purpose, high, counters()) for purpose in _purposes(plan)]
-    even, odd = (jnp.expand_dims(a, axis) for a in lax.optimization_barrier(_box_muller(words)))
-    return jnp.where(_is_even(even, axis), even, odd)
+    index = lax.iota(np.uint32, 4 * -(-pairs // 2))
+    thread, place = index >> 2, index & 3
+    counter = counters(2 * thread + (place >> 1))
+    words = [random_words(key, purpose, high, counter) for purpose in _purposes(plan)]
+    return lax.optimization_barrier(jnp.where(place & 1 == 0, *_box_muller(words)))
 
 
-def _in_passes(
-    plan: Plan, key: Array, high: Array, counters: Callable[[], Words], axis: int
-) -> Any:
-    """The same for a CPU, which runs several short passes faster than one long one.
+def _in_passes(plan: Plan, key: Array, high: Array, counters: Callable[[], Words]) -> Array:
+    """Two normals for each counter, on a new axis 1.
 
-    A long chain of dependent operations leaves it waiting. A pass has a single output, so pairs
-    travel as complex numbers.
+    A CPU runs several short passes faster than one long one, whose chain of dependent operations
+    leaves it waiting. A pass has a single output, so pairs travel as complex numbers.
     """
     stored = functools.partial(stored_once, high)
 
@@ -74,8 +75,8 @@ def _in_passes(
         return lax.complex(*_box_muller(words))
 
     def unpacked() -> Array:
-        both = jnp.expand_dims(pairs, axis)
-        return jnp.where(_is_even(both, axis), both.real, both.imag)
+        both = jnp.expand_dims(pairs, 1)
+        return jnp.where(_iota((1, 2, 1)[: both.ndim], 1) == 0, both.real, both.imag)
 
     packed = [stored(functools.partial(packed_words, purpose)) for purpose in _purposes(plan)]
     pairs = stored(points)
@@ -94,10 +95,6 @@ def _box_muller(words: Sequence[Words]) -> tuple[Array, Array]:
     )
     length, (x, y) = radius(for_length), direction(for_angle)
     return length * x, length * y
-
-
-def _is_even(like: Array, axis: int) -> Array:
-    return _iota(tuple(1 + (other == axis) for other in range(like.ndim)), axis) == 0
 
 
 def _iota(shape: tuple[int, ...], axis: int) -> Array:

@@ -59,7 +59,7 @@ class Plan:
     @property
     def batch_last(self) -> bool:
         """Whether to vectorise across replications, because one is too short to fill a vector."""
-        return (self.size or self.width) <= _LONGEST_UNROLLED_SUM
+        return self.on_cpu and (self.size or self.width) <= _LONGEST_UNROLLED_SUM
 
 
 def plan_for(
