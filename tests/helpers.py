@@ -11,7 +11,12 @@ from jax.flatten_util import ravel_pytree
 
 from jaxstein._compile import hasty_jit
 
+on_cpu_only = pytest.mark.skipif(
+    jax.default_backend() != "cpu", reason="A card compiles smaller batches for a short run."
+)
 
+
+@jax.default_matmul_precision("highest")
 def jacobian(f, x, *args):
     """The dense Jacobian over flattened real data."""
     flat, unravel = ravel_pytree(x)

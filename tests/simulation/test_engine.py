@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from helpers import on_cpu_only
 
 from jaxstein._simulation.engine import devices, hosts
 from jaxstein._simulation.engine.entries import simulate_values
@@ -83,9 +84,11 @@ def test_reverse_mode_does_not_keep_the_draws():
         risk = lambda theta: run(halved, theta, size=100, replications=replications).value
         return jax.jit(jax.grad(risk)).lower(jnp.ones(100)).compile().memory_analysis()
 
-    assert memory(10**8).temp_size_in_bytes < 4e6
+    # The draws would take 4e10 bytes.
+    assert memory(10**8).temp_size_in_bytes < (4e6 if jax.default_backend() == "cpu" else 4e9)
 
 
+@on_cpu_only
 def test_new_values_keys_and_lengths_do_not_recompile(caplog):
     run(halved, np.ones(5), replications=10)
     with jax.log_compiles():

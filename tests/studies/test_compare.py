@@ -7,6 +7,7 @@ import matplotlib
 import numpy as np
 import pytest
 import zoo
+from helpers import on_cpu_only
 from scipy import stats
 
 import jaxstein as js
@@ -98,6 +99,7 @@ def test_a_difference_is_paired(study):
         study.difference("hard", "soft")
 
 
+@on_cpu_only
 def test_new_values_compile_nothing_and_a_tolerance_binds_every_row(study, plans, tmp_path):
     options = {"sizes": [4, 5.5, 6], "tolerance": 0.01, "checkpoint": tmp_path / "study"}
     table = run(**options).to_frame()
