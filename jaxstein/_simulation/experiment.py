@@ -24,7 +24,7 @@ from jaxstein._simulation.statistic import as_statistic
 from jaxstein._sure.diagnosis import bad_input
 from jaxstein._sure.evaluate import compiled
 from jaxstein._sure.loss import as_operator
-from jaxstein._sure.noise import Gaussian, Noise, noise_model
+from jaxstein._sure.noise import Gaussian, Noise, covariance_root, noise_model
 from jaxstein._sure.request import Request, prepare
 from jaxstein._sure.sampled import sampled
 from jaxstein._tracing.constants import is_concrete
@@ -63,7 +63,7 @@ class Options:
 
     @cached_property
     def root(self) -> Any:
-        return jax.tree.map(jnp.linalg.cholesky, getattr(self.noise, "covariance", None))
+        return covariance_root(self.noise)
 
 
 class Truth(NamedTuple):

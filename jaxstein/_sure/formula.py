@@ -152,10 +152,6 @@ class Formula:
         found = self.diagonal(self.plan, x, inputs.params, [1.0] * len(x), inputs, care)
         return Terms(found.entries, found.values, found.entries, found.stderr)
 
-    def root(self, inputs: Inputs) -> Array | None:
-        """The Cholesky factor of the noise's covariance matrix, if it has one."""
-        return jax.tree.map(jnp.linalg.cholesky, getattr(inputs.noise, "covariance", None))
-
     def sample(
         self, mean: Sequence[Array], root: Any, inputs: Inputs, z: Array, key: Array
     ) -> tuple[list[Array], Inputs]:

@@ -92,6 +92,11 @@ class Noise:
             )
 
 
+def covariance_root(noise: Any) -> Any:
+    """The Cholesky factor of the noise's covariance matrix, if it has one."""
+    return jax.tree.map(jax.numpy.linalg.cholesky, getattr(noise, "covariance", None))
+
+
 def noise_model(sigma: Any, noise: Any) -> Gaussian | Poisson:
     """The model that the `sigma=` and `noise=` of a public call describe."""
     if isinstance(noise, Noise):

@@ -13,6 +13,7 @@ from jax import Array
 
 from jaxstein._sure.evaluate import compiled
 from jaxstein._sure.formula import Formula, Inputs
+from jaxstein._sure.noise import covariance_root
 from jaxstein._tuning.examples import Examples
 
 _COORDINATES = 2**22
@@ -29,7 +30,7 @@ def lookalikes(real: Examples, formula: Formula, inputs: Inputs) -> Examples:
 
 
 def _with_noise(formula: Formula, means: Any, keys: Array, inputs: Inputs) -> Any:
-    layout, root = formula.shrinker.layout, formula.root(inputs)
+    layout, root = formula.shrinker.layout, covariance_root(inputs.noise)
 
     def one(mean: Any, pair: Array) -> Any:
         z = jax.random.normal(pair[0], (layout.size,), jnp.result_type(*layout.leaves))

@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxstein._divergence.hashing import random_words
+from jaxstein._sure.noise import covariance_root
 from jaxstein._sure.results import Sure
 from jaxstein._tracing.layout import total
 from jaxstein._tuning.objective import Objective
@@ -86,5 +87,5 @@ def split(objective: Objective) -> tuple[Objective, Callable[[Array], Array]]:
 def _noise_maker(objective: Objective) -> Callable[[Array], list[Array]]:
     """The map from a vector of unit variance to noise like the data's."""
     formula, inputs = objective.formula, objective.inputs
-    zeros, root = formula.shrinker.layout.zeros(), formula.root(inputs)
+    zeros, root = formula.shrinker.layout.zeros(), covariance_root(inputs.noise)
     return lambda z: formula.sample(zeros, root, inputs, z, jax.random.key(0))[0]

@@ -28,6 +28,7 @@ _CARD_BYTES_PER_VALUE = 512  # Room for many arrays of that size, on a small car
 _CARD_BATCH_WORK = 2**33
 _CARD_BLOCK_VALUES = 2**24
 _CARD_STEPS = 8
+_LARGEST_BATCH = 2**24
 _LONGEST_UNROLLED_SUM = 24
 _WORK_PER_NORMAL = 64
 
@@ -76,8 +77,8 @@ def plan_for(
         raise ValueError(f"A replication can have from 0 to 2**32 coordinates, got {size}.")
     device, (leaves, tree) = local_devices()[0], jax.tree.flatten((params, settings))
     # A card's batches are large, so a short run gets its own. Few sizes mean few compilations.
-    largest = 256 ** -(-(limit - 1).bit_length() // 8) if limit else 2**24
-    largest = 2**24 if device.platform == "cpu" else min(largest, 2**24)
+    largest = 256 ** -(-(limit - 1).bit_length() // 8) if limit else _LARGEST_BATCH
+    largest = _LARGEST_BATCH if device.platform == "cpu" else min(largest, _LARGEST_BATCH)
     types, dtype = tuple(map(abstract, leaves)), _checked_dtype(dtype)
     how = size, dtype, device.platform, device.device_kind, largest, rivals
     signature = statistic, tree, types, jnp.result_type(float), how
@@ -94,7 +95,7 @@ def make_plan(
     dtype: np.dtype,
     platform: str,
     device_kind: str = "",
-    largest_batch: int = 2**24,
+    largest_batch: int = _LARGEST_BATCH,
     rivals: int = 0,
 ) -> Plan:
     """Trace `statistic` once on the `inputs` (params, settings), and size the batches to it."""

@@ -104,7 +104,7 @@ def _summarise_on_host(
     cases: Iterable[Moments] = (Moments(*case) for case in zip(*state.moments, strict=True))
     if views is not None:
         shape, copies = (*shape[:-1], len(views)), len(views) // shape[-1]
-        repeated = (case for case in list(cases) for _ in range(copies))
+        repeated = (case for case in cases for _ in range(copies))
         cases = map(combined, repeated, itertools.cycle(views))
     known = _by_case(plan, shape, loss, np)
     each = [

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxstein._compile import is_staging, is_traced
+from jaxstein._compile import under_trace
 from jaxstein._simulation.quadrature.breaks import Break
 from jaxstein._simulation.quadrature.lanes import Lanes
 from jaxstein._simulation.quadrature.march import REACH, Span, integrate
@@ -39,7 +39,7 @@ class Coordinatewise:
             fixed = self.program.between(self.program.inputs, [lanes.output])(*inputs)[0]
             return jnp.sum((fixed - inputs[leaf]) ** 2)
         rows = [sigma.ravel(), *self._rows[leaf](inputs)]
-        if is_traced((theta, rows)) or is_staging():
+        if under_trace((theta, rows)):
             return jnp.sum(self._risks[leaf](theta, rows))
         rows = [row[:1] if _is_uniform(row) else row for row in map(np.asarray, rows)]
         theta, counts = np.asarray(theta), np.ones(theta.size)
